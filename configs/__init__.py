@@ -1,0 +1,1 @@
+"""The shipped Hydra configs. Every default lives in these YAML files."""

@@ -1,0 +1,5 @@
+defaults:
+  - none
+  - _self_
+
+flip: 0.5

@@ -1,0 +1,84 @@
+defaults:
+  - _self_
+  - backbone: timm
+  - model: mask_rcnn
+  - augment: standard
+  - optim: adamw
+  - logger: tensorboard
+
+seed: 0
+epochs: 24
+batch_size: 16          # images in a step, over all ranks together
+micro_batch_size: 4     # most images in one forward pass
+loss_group_size: null   # images that always share a pass, for models whose loss or random draws pool over images
+image_size: null        # null: the model's default
+exact: false            # the same bits on any number of ranks
+
+data:
+  root: null            # null: the built-in demo set
+  format: null          # coco, yolo or voc; null: recognised from the folder
+  train: {annotations: null, images: null}   # explicit paths, relative to the root, override what is recognised
+  val: {annotations: null, images: null}
+  test: {annotations: null, images: null}
+  sources: []           # several datasets in place of root: [{root: A}, {root: B, weight: 2}]
+  classes: null         # train on these class names only
+  holdout: 0.2          # share of the training images that validate when there is no validation split
+  crowd_as_objects: false
+  exif: apply           # apply or ignore, where the declared size does not settle it
+  max_unreadable: 20    # missing or damaged images that may be skipped
+  workers: null         # loader processes for each rank; null: none on a CPU, up to 4 for a GPU
+
+# What every option of these groups has, your own included.
+model:
+  masks: false
+  resize: longest       # the side that image_size applies to: longest, shortest or stretch
+  default_size: 512
+backbone:
+  freeze: 0             # a number of stages (the stem is the first), all, name patterns, or a list of these
+  unfreeze_at: null     # train the frozen part too once this many epochs are done
+
+ema:
+  decay: 0.998          # null: validate the raw weights
+
+val:
+  every_epochs: 1
+  monitor: null         # null: val/segm_ap where there are masks, else val/bbox_ap
+  mode: max
+  patience: null        # stop after this many validations without a new best
+  engine: hotcoco       # or pycocotools
+
+trainer:
+  accelerator: auto     # auto, cpu or cuda
+  devices: auto         # ranks on each node, or a list of GPUs; auto: the launcher's count, every GPU, or one CPU rank
+  num_nodes: auto
+  precision: auto       # 32-true, bf16-mixed or 16-mixed; auto: bf16 where the hardware has it, else float32
+
+save:
+  every_steps: null     # besides after each validation
+  every_minutes: 10
+  keep: 2
+
+guards:
+  hang_seconds: 600
+  checksum_every_steps: 500
+  max_nonfinite_steps: 5     # in a row
+  memory_every_seconds: 10
+  memory_fraction: 0.95      # save and stop when this share of the limit is in use
+  memory_limit_mb: null      # for one node's ranks and workers, besides the machine's and the cgroup's limits
+
+callbacks: {}           # name: {_target_: a Lightning callback, ...}
+
+run_dir: null           # null: a new folder under runs/
+resume: null            # a run folder, a checkpoint, or auto
+init_from: null
+stop_at_step: null
+allow_data_change: false
+trust_code: false
+config_dir: null        # set by --config-dir
+
+# For the commands other than train.
+checkpoint: null
+split: val
+annotations: null
+predictions: null
+output: null

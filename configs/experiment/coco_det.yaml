@@ -1,0 +1,5 @@
+# @package _global_
+# coco_seg without the masks.
+defaults:
+  - coco_seg
+  - override /model: faster_rcnn_light

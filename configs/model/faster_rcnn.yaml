@@ -1,0 +1,5 @@
+defaults:
+  - mask_rcnn
+  - _self_
+
+masks: false

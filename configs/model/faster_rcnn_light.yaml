@@ -1,0 +1,5 @@
+defaults:
+  - mask_rcnn_light
+  - _self_
+
+masks: false

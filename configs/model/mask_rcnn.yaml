@@ -1,0 +1,19 @@
+kind: rcnn
+masks: true
+default_size: 1024
+norm: group             # group or batch
+aligned_rois: true      # false for weights trained with torchvision's half-pixel offset
+fpn_channels: 256
+anchor_scale: 8         # the anchor's side on each pyramid level, in strides
+rpn_convs: 1
+anchors_per_image: 256
+proposals: 1000
+test_proposals: 1000
+rois_per_image: 512
+box_convs: 0
+box_layers: [1024, 1024]
+mask_channels: 256
+mask_convs: 4
+mask_rois_per_image: 128
+score_threshold: 0.05
+nms_threshold: 0.5

@@ -1,0 +1,77 @@
+"""The command line. torch is imported only once there is work to do, so that --help and --cfg answer at once."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import yaml
+
+from detfit.config.commands import COMMANDS, request_for
+from detfit.config.compose import GROUPS, group_options
+from detfit.errors import DetfitError, StoppedError
+from detfit.messages import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    options = _parser().parse_intermixed_args(_without_cfg_choice(sys.argv[1:] if arguments is None else arguments))
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, _exit_at_once)
+    try:
+        request = request_for(options.command, options.overrides, options.config_dir)
+        if options.cfg:
+            print(yaml.safe_dump(request.config.plain(), sort_keys=False, allow_unicode=True), end="")
+            sys.exit(0)
+        command = importlib.import_module(f"detfit.commands.{COMMANDS[options.command].module}")
+        if COMMANDS[options.command].has_ranks:
+            from detfit.distributed.launch import allow_fork
+
+            allow_fork()
+        command.run(request)
+    except DetfitError as error:
+        print(printable(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
+        _exit_after_failure(error.exit_code)
+    sys.exit(0)
+
+
+def _parser() -> argparse.ArgumentParser:
+    usages = [f"  {name} {usage}" for name, command in COMMANDS.items() for usage in command.usages]
+    groups = [f"  {'+' * (group == 'experiment')}{group}={'|'.join(group_options(group))}" for group in GROUPS]
+    parser = argparse.ArgumentParser(
+        prog="detfit",
+        description="Fine-tune detection and instance-segmentation models, with the same result on any number of GPUs.",
+        epilog="\n".join(["commands:", *usages, "", "config groups:", *groups]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS)
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="key=value", help="settings, in Hydra's override syntax"
+    )
+    parser.add_argument("--cfg", "-c", action="store_true", help="print every setting and exit")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="your own config groups and Python modules")
+    return parser
+
+
+def _without_cfg_choice(arguments: Sequence[str]) -> list[str]:
+    """Hydra's habit is `--cfg job`. There is only the job's config here, so the word is optional."""
+    words = ["--cfg" if word == "--cfg=job" else word for word in arguments]
+    return [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if (before, word) not in (("--cfg", "job"), ("-c", "job"))
+    ]
+
+
+def _exit_at_once(number: int, _: object) -> NoReturn:
+    """Outside a run there is nothing to save, and every file is written atomically."""
+    os._exit(StoppedError("", number).exit_code)
+
+
+def _exit_after_failure(code: int) -> NoReturn:
+    """A rank that failed under torchrun may still have workers and half-finished collectives, which would hold up an exit."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

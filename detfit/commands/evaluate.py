@@ -1,0 +1,156 @@
+"""`detfit eval`: a checkpoint on a dataset, or a results file against an annotation file."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detfit.commands.outputs import output_folder
+from detfit.commands.stored import StoredModel, open_checkpoint
+from detfit.config.compose import Request
+from detfit.config.schema import Config
+from detfit.data.coco_json import read_results, with_user_ids
+from detfit.data.dataset import Dataset
+from detfit.data.intake import announce, load_annotations, load_dataset
+from detfit.distributed import collectives
+from detfit.distributed.activity import activity
+from detfit.distributed.external import run_as_rank
+from detfit.distributed.launch import launch
+from detfit.distributed.rank import Seat
+from detfit.distributed.topology import find_topology
+from detfit.errors import StoppedError, UserError
+from detfit.evaluation.scoring import FIGURES
+from detfit.messages import listing, logger, table
+from detfit.models.build import resize_for
+from detfit.models.pretrained import matching_classes
+from detfit.storage import write_json
+from detfit.training.joining import require_same_request
+from detfit.training.loaders import ValidationLoader
+from detfit.training.precision import configure_kernels, resolve_precision
+from detfit.training.progress import progress_bar
+from detfit.training.validation import Evaluation, Validation
+
+_OUTPUTS = ("metrics.json", "predictions.json")
+
+
+@dataclass(frozen=True)
+class _Task:
+    model: StoredModel
+    dataset: Dataset
+    split: str
+
+
+def run(request: Request) -> dict[str, Any]:
+    """Returns the content of metrics.json."""
+    config = request.config
+    if config.checkpoint and not (config.annotations or config.predictions):
+        return _evaluate_model(request)
+    if config.annotations and config.predictions and not config.checkpoint:
+        return _evaluate_results(config, Path(config.annotations), Path(config.predictions))
+    raise UserError("eval needs either checkpoint=CKPT, or both annotations=GT.json and predictions=RESULTS.json.")
+
+
+def _evaluate_results(config: Config, annotations: Path, predictions: Path) -> dict[str, Any]:
+    dataset = load_annotations(annotations, config.data)
+    announce(dataset)
+    dataset.require_objects("val", masks=False)
+    split = dataset.splits["val"]
+    rows = read_results(predictions, split)
+    truth_has_masks = bool(split.objects.has_mask.any())
+    has_masks = truth_has_masks and (not rows or any("segmentation" in row for row in rows))
+    with output_folder(config, "eval", _OUTPUTS[:1]) as folder:
+        kinds = ("bbox", "segm") if has_masks else ("bbox",)
+        return _write(Evaluation.of(dataset, "val", rows, list(range(len(split))), kinds, config.val.engine), folder)
+
+
+def _evaluate_model(request: Request) -> dict[str, Any]:
+    config = request.config
+    topology = find_topology(config.trainer)
+    if topology.launcher is None:
+        task = _plan(request)
+        with output_folder(config, "eval", _OUTPUTS) as folder:
+            return launch(partial(_predict_and_score, task, folder), topology, task.model.config.guards.hang_seconds)
+
+    def as_rank(seat: Seat, _: object) -> dict[str, Any]:
+        require_same_request(request)
+        with activity.during("set-up", patient=True):
+            task = _plan(request)
+        with output_folder(config, "eval", _OUTPUTS) if seat.is_first else nullcontext() as folder:
+            return _predict_and_score(task, folder, seat)
+
+    return run_as_rank(as_rank, topology, config.guards.hang_seconds)
+
+
+def _plan(request: Request) -> _Task:
+    model = open_checkpoint(request, "eval")
+    dataset, split = _choose_split(model)
+    announce(dataset)
+    known = [dataset.classes[label] for label in matching_classes(dataset.classes, model.blueprint.classes)]
+    if not known:
+        raise UserError(
+            f"The model knows {listing(model.blueprint.classes)}, and the dataset has {listing(dataset.classes)}. "
+            "Classes are matched by name; point data.root at a dataset that shares some."
+        )
+    if unknown := [name for name in dataset.classes if name not in known]:
+        logger.warning(f"The model does not know the classes {listing(unknown)}, so they are not scored.")
+        dataset = dataset.keep_classes(known)
+    dataset.require_objects(split, masks=False)
+    if model.config.model.masks and not dataset.splits[split].objects.has_mask.any():
+        logger.warning(f"The {split} split has no masks, so the mask figures are null.")
+    return _Task(model, dataset, split)
+
+
+def _choose_split(model: StoredModel) -> tuple[Dataset, str]:
+    """A dataset without a validation split is divided as in training only if it is the one that was trained on."""
+    data, wanted = model.config.data, model.config.split
+    dataset = load_dataset(data, with_validation=wanted == "val" and model.same_data)
+    if wanted in dataset.splits:
+        return dataset, wanted
+    if wanted == "val":
+        divided = load_dataset(data)
+        if divided.fingerprint().get("val") == model.fingerprint.get("val") or len(dataset.splits) > 1:
+            return divided, "val"
+        logger.info("The dataset has one annotation set, and all of it is scored.")
+        return dataset, "train"
+    raise UserError(f"The dataset has no {wanted} split. Set split to one of {listing(dataset.splits)}.")
+
+
+def _predict_and_score(task: _Task, folder: Path | None, seat: Seat) -> dict[str, Any]:
+    config = task.model.config
+    configure_kernels(config.exact)
+    with activity.during("set-up", patient=True):
+        model = task.model.build().to(seat.device)
+    precision = resolve_precision(config, seat.device.type == "cuda")
+    validation = Validation(task.dataset, task.split, config, task.model.blueprint, precision)
+    loader = ValidationLoader(task.dataset, task.split, config, seat, resize_for(config, model))
+    with progress_bar("eval", len(loader), "batch", shown=seat.is_first) as bar:
+        for share in loader:
+            validation.add(model, share, seat.device)
+            bar.update()
+    result = validation.finish()
+    if result.abandoned_by:
+        raise StoppedError("Stopped by a signal. Nothing was written.", result.abandoned_by)
+    content = None
+    if result.evaluation is not None and folder is not None:
+        with activity.during("saving", patient=True):
+            rows = with_user_ids(result.evaluation.predictions, task.dataset.splits[task.split])
+            write_json(folder / "predictions.json", rows, indent=None)
+            content = _write(result.evaluation, folder)
+    return collectives.broadcast(content)
+
+
+def _write(evaluation: Evaluation, folder: Path) -> dict[str, Any]:
+    content = evaluation.as_json()
+    write_json(folder / "metrics.json", content)
+    rows = [("", *evaluation.scores)]
+    rows += [(name, *(_cell(scores.figures[name]) for scores in evaluation.scores.values())) for name in FIGURES]
+    for source, by_kind in evaluation.by_source.items():
+        rows.append((f"ap of {source}", *(_cell(scores.figures["ap"]) for scores in by_kind.values())))
+    print(table(rows), flush=True)
+    logger.info(f"Scored {len(evaluation.images)} images. AP by class is in {folder / 'metrics.json'}")
+    return content
+
+
+def _cell(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

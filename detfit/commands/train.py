@@ -1,0 +1,43 @@
+"""`detfit train`."""
+
+from contextlib import ExitStack
+from functools import partial
+
+from detfit.config.compose import Request
+from detfit.distributed.external import run_as_rank
+from detfit.distributed.launch import launch
+from detfit.distributed.rank import Seat
+from detfit.distributed.topology import find_topology
+from detfit.distributed.watchdog import Watchdog
+from detfit.messages import command_line, logger
+from detfit.training.fit import fit
+from detfit.training.job import Job, TrainResult, monitored_key
+from detfit.training.joining import require_same_request, share_job
+from detfit.training.prepare import prepare
+
+
+def run(request: Request) -> TrainResult:
+    topology = find_topology(request.config.trainer)
+    with ExitStack() as held:
+        if topology.launcher is None:
+            job = prepare(request, topology, held)
+            return launch(partial(_fit, job), topology, job.config.guards.hang_seconds) if isinstance(job, Job) else job
+
+        def as_rank(seat: Seat, watchdog: Watchdog) -> TrainResult:
+            require_same_request(request)
+            job = share_job(partial(prepare, request, topology, held))
+            if not isinstance(job, Job):
+                return job
+            watchdog.limit = job.config.guards.hang_seconds  # a resume inherits it
+            return _fit(job, seat)
+
+        return run_as_rank(as_rank, topology, request.config.guards.hang_seconds)
+
+
+def _fit(job: Job, seat: Seat) -> TrainResult:
+    result = fit(job, seat)
+    if not result.finished:
+        logger.info(f"Saved at step {result.step}. Go on with:\n  {command_line('train', f'resume={result.run_dir}')}")
+    elif result.best_score is not None:
+        logger.info(f"Done. The best {monitored_key(job.config)} is {result.best_score:.3f}: {result.best_checkpoint}")
+    return result

@@ -1,0 +1,1 @@
+"""Hydra composes the config, pydantic checks it."""

@@ -1,0 +1,49 @@
+"""The commands, and the settings that belong to only some of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from detfit.config.compose import Request, compose
+from detfit.errors import UserError
+
+
+@dataclass(frozen=True)
+class Command:
+    module: str
+    usages: tuple[str, ...]
+    own_keys: tuple[str, ...]
+    has_ranks: bool = False
+
+
+COMMANDS = {
+    "train": Command(
+        "train",
+        ("+experiment=coco_seg [data.root=DIR]", "resume=RUN_DIR_OR_CKPT [trainer.devices=4]"),
+        ("run_dir", "resume", "init_from", "stop_at_step", "allow_data_change"),
+        has_ranks=True,
+    ),
+    "eval": Command(
+        "evaluate",
+        (
+            "checkpoint=CKPT [data.root=DIR] [split=test] run_dir=OUT",
+            "annotations=GT.json predictions=RESULTS.json run_dir=OUT",
+        ),
+        ("run_dir", "checkpoint", "split", "annotations", "predictions"),
+        has_ranks=True,
+    ),
+    "check": Command("check", ("data.root=DIR [output=FILE.json]",), ("run_dir", "output")),
+}
+
+
+def request_for(command: str, overrides: Sequence[str], config_dir: str | Path | None = None) -> Request:
+    """Compose, and refuse another command's settings, which would otherwise be ignored in silence."""
+    request = compose(overrides, config_dir)
+    for key in request.typed_keys:
+        owners = [name for name, other in COMMANDS.items() if key in other.own_keys]
+        if owners and command not in owners:
+            raise UserError(
+                f"{key} is a setting of {' and '.join(owners)}, not of {command}, which takes "
+                f"{', '.join(COMMANDS[command].own_keys)}."
+            )
+    return request

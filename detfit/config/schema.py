@@ -1,0 +1,304 @@
+"""Every config key with its type and its kind. The defaults are in the YAML files."""
+
+import enum
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+
+class Kind(enum.Enum):
+    """What a resume does with a key."""
+
+    RECIPE = "stored, and may not change"
+    OPERATIONAL = "inherited, and may change"
+    PLACEMENT = "never inherited"
+
+
+T = TypeVar("T")
+Recipe = Annotated[T, Kind.RECIPE]
+Operational = Annotated[T, Kind.OPERATIONAL]
+Placement = Annotated[T, Kind.PLACEMENT]
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value
+
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Whole = Annotated[int, Field(ge=0, strict=True)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(ge=32, le=16384)]
+Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
+"""Absolute, so that a resume works from any folder; a string, so that checkpoints load with `weights_only`."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
+    )
+
+
+class Target(Section):
+    """A user's own class. The keys that the schema does not know are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    target: Recipe[str] = Field(alias="_target_")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+def _variant(value: Any) -> str | None:
+    fields = value.model_dump() if isinstance(value, BaseModel) else value
+    if not isinstance(fields, dict):
+        return None
+    return "custom" if "_target_" in fields else fields.get("kind")
+
+
+_BY_KIND = Discriminator(
+    _variant,
+    custom_error_type="kind",
+    custom_error_message="choose one of the group's options (--help lists them), or give a _target_",
+)
+
+
+class SplitPaths(Section):
+    annotations: str | None = None
+    images: str | None = None
+
+
+class Source(Section):
+    root: Location
+    name: str | None = None
+    weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
+    format: Literal["coco", "yolo", "voc"] | None = None
+    train: SplitPaths = SplitPaths()
+    val: SplitPaths = SplitPaths()
+    test: SplitPaths = SplitPaths()
+
+
+class Data(Section):
+    # Paths may move. What they lead to is compared by the dataset's fingerprint.
+    root: Operational[Location | None]
+    format: Operational[Literal["coco", "yolo", "voc"] | None]
+    train: Operational[SplitPaths]
+    val: Operational[SplitPaths]
+    test: Operational[SplitPaths]
+    sources: Operational[list[Source]]
+    classes: Recipe[Names | None]
+    holdout: Recipe[Annotated[float, Field(gt=0, lt=1)]]
+    crowd_as_objects: Recipe[bool]
+    exif: Recipe[Literal["apply", "ignore"]]
+    max_unreadable: Operational[Whole]
+    workers: Placement[Whole | None]
+
+    @model_validator(mode="after")
+    def _root_or_sources(self) -> Self:
+        if self.root and self.sources:
+            raise ValueError("data.root and data.sources are both set; set data.root=null or data.sources=[]")
+        return self
+
+
+class Freezing(Section):
+    freeze: Recipe[Annotated[list[Whole | str], BeforeValidator(_as_list)]]
+    unfreeze_at: Recipe[Count | None]
+
+
+class TimmBackbone(Freezing):
+    kind: Recipe[Literal["timm"]]
+    name: Recipe[str]
+    pretrained: Recipe[bool]
+    weights: Operational[Location | None]
+
+
+class CustomBackbone(Target, Freezing):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_timm_keys(cls, values: Any) -> Any:
+        """`+backbone._target_=...` lands on top of the default group, whose keys are not meant for the user's class."""
+        if isinstance(values, dict) and values.get("kind") == "timm":
+            timm_keys = TimmBackbone.model_fields.keys() - Freezing.model_fields.keys()
+            return {name: value for name, value in values.items() if name not in timm_keys}
+        return values
+
+
+class ImageRule(Section):
+    masks: Recipe[bool]
+    resize: Recipe[Literal["longest", "shortest", "stretch"]]
+    default_size: Recipe[Side]
+
+
+class RcnnModel(ImageRule):
+    kind: Literal["rcnn"]
+    norm: Literal["group", "batch"]
+    aligned_rois: bool
+    fpn_channels: Count
+    anchor_scale: Positive
+    rpn_convs: Count
+    anchors_per_image: Count
+    proposals: Count
+    test_proposals: Count
+    rois_per_image: Annotated[int, Field(ge=4)]
+    box_convs: Whole
+    box_layers: Annotated[list[Count], Field(min_length=1)]
+    mask_channels: Count
+    mask_convs: Count
+    mask_rois_per_image: Count
+    score_threshold: Share
+    nms_threshold: Share
+
+
+class CustomModel(Target, ImageRule):
+    pass
+
+
+class Augment(Section):
+    flip: Share
+    flip_pairs: list[tuple[str, str]]
+    scale: tuple[Positive, Annotated[float, Field(gt=0, le=8)]]
+    colour: Annotated[float, Field(ge=0, lt=1)]
+    copy_paste: Share
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.scale[0] > self.scale[1]:
+            raise ValueError("augment.scale is [smallest, largest]; swap its two values")
+        return self
+
+
+class Optim(Section):
+    name: Literal["adamw", "sgd"]
+    lr: Positive
+    backbone_lr_scale: NonNegative
+    layer_decay: Annotated[float, Field(gt=0, le=1)]
+    weight_decay: NonNegative
+    momentum: Annotated[float, Field(ge=0, lt=1)]
+    warmup_steps: Whole
+    final_lr_scale: Share
+    clip_norm: Positive | None
+
+
+class Ema(Section):
+    decay: Annotated[float, Field(gt=0, lt=1)] | None
+
+
+class Val(Section):
+    every_epochs: Recipe[Count]
+    monitor: Recipe[str | None]
+    mode: Recipe[Literal["max", "min"]]
+    patience: Recipe[Count | None]
+    engine: Operational[Literal["hotcoco", "pycocotools"]]
+
+
+def _long_precision(value: object) -> object:
+    short = {"32": "32-true", "16": "16-mixed", "fp16": "16-mixed", "bf16": "bf16-mixed"}
+    return short.get(str(value), value)
+
+
+Precision = Literal["auto", "32-true", "bf16-mixed", "16-mixed"]
+
+
+class Trainer(Section):
+    accelerator: Placement[Literal["auto", "cpu", "cuda", "gpu"]]
+    devices: Placement[Count | Literal["auto", -1] | Annotated[list[Whole], Field(min_length=1)]]
+    num_nodes: Placement[Count | Literal["auto"]]
+    precision: Operational[Annotated[Precision, BeforeValidator(_long_precision)]]
+
+
+class Save(Section):
+    every_steps: Count | None
+    every_minutes: Positive | None
+    keep: Count
+
+
+class Guards(Section):
+    hang_seconds: Annotated[float, Field(ge=1)]
+    checksum_every_steps: Count
+    max_nonfinite_steps: Count
+    memory_every_seconds: NonNegative
+    memory_fraction: Annotated[float, Field(gt=0, le=1)]
+    memory_limit_mb: Positive | None
+
+
+class BuiltinLogger(Section):
+    kind: Literal["tensorboard", "none"]
+
+
+Backbone = Annotated[Annotated[TimmBackbone, Tag("timm")] | Annotated[CustomBackbone, Tag("custom")], _BY_KIND]
+Model = Annotated[Annotated[RcnnModel, Tag("rcnn")] | Annotated[CustomModel, Tag("custom")], _BY_KIND]
+Logger = Annotated[
+    Annotated[BuiltinLogger, Tag("builtin")] | Annotated[Target, Tag("custom")],
+    Discriminator(lambda value: "custom" if _variant(value) == "custom" else "builtin"),
+]
+
+
+class Config(Section):
+    seed: Recipe[Annotated[int, Field(ge=0, lt=2**32)]]
+    epochs: Recipe[Count]
+    batch_size: Recipe[Count]
+    micro_batch_size: Operational[Count]
+    loss_group_size: Recipe[Count | None]
+    image_size: Recipe[Side | None]
+    exact: Recipe[bool]
+
+    data: Data
+    model: Recipe[Model]
+    backbone: Recipe[Backbone]
+    augment: Recipe[Augment]
+    optim: Recipe[Optim]
+    ema: Recipe[Ema]
+    val: Val
+    trainer: Trainer
+    save: Operational[Save]
+    guards: Operational[Guards]
+    logger: Operational[Logger]
+    callbacks: Operational[dict[str, Target | None]]
+
+    run_dir: Placement[Location | None]
+    resume: Placement[Literal["auto"] | Location | None] = Field(union_mode="left_to_right")
+    init_from: Operational[Location | None]
+    stop_at_step: Placement[Count | None]
+    allow_data_change: Placement[bool]
+    trust_code: Placement[bool]
+    config_dir: Operational[Location | None]
+
+    checkpoint: Placement[Location | None]
+    split: Placement[Literal["train", "val", "test"]]
+    annotations: Placement[Location | None]
+    predictions: Placement[Location | None]
+    output: Placement[Location | None]
+
+    def plain(self) -> dict[str, Any]:
+        """As nested dicts and lists, for YAML and for checkpoints."""
+        return self.model_dump(mode="json")
+
+    def kind_of(self, key: str) -> Kind:
+        """The innermost mark on the way to a dotted key."""
+        if self.exact and key in ("micro_batch_size", "trainer.precision"):
+            return Kind.RECIPE
+        kinds: list[Kind] = []
+        section: object = self
+        for name in key.split("."):
+            if not isinstance(section, BaseModel) or name not in type(section).model_fields:
+                break
+            kinds += [mark for mark in type(section).model_fields[name].metadata if isinstance(mark, Kind)]
+            section = getattr(section, name)
+        return kinds[-1]

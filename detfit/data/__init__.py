@@ -1,0 +1,1 @@
+"""Formats -> index -> samples -> step plan -> batches."""

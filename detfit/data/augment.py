@@ -1,0 +1,129 @@
+"""Augmentation as data: a `View` is drawn first, without touching pixels, and applied later.
+
+Every rank can therefore work out the size of every image in a step, and pad to the same shape.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.ops import masks_to_boxes
+from torchvision.transforms.v2 import functional as F
+
+from detfit.config.schema import Augment
+from detfit.errors import UserError
+from detfit.messages import listing, logger
+from detfit.structures import Instances, Resize, Sample, Size
+
+
+@dataclass(frozen=True)
+class View:
+    """Resize to `resized`, crop `size` at (`top`, `left`), flip, then jitter the colours."""
+
+    resized: Size
+    size: Size
+    top: int = 0
+    left: int = 0
+    flip: bool = False
+    colour: tuple[float, float, float] | None = None  # brightness, contrast and saturation factors
+
+    @classmethod
+    def plain(cls, original: Size, resize: Resize) -> "View":
+        return cls(resize.resized(original), resize.resized(original))
+
+    @classmethod
+    def draw(cls, original: Size, resize: Resize, config: Augment, random: np.random.Generator) -> "View":
+        resized = resize.resized(original, random.uniform(*config.scale))
+        limit = resize.resized(original) if resize.rule == "shortest" else (resize.size, resize.size)
+        size = min(resized[0], limit[0]), min(resized[1], limit[1])
+        top, left = (int(random.integers(whole - part + 1)) for whole, part in zip(resized, size, strict=True))
+        flip = random.random() < config.flip
+        brightness, contrast, saturation = random.uniform(1 - config.colour, 1 + config.colour, 3).tolist()
+        return cls(resized, size, top, left, flip, (brightness, contrast, saturation) if config.colour else None)
+
+    def image(self, image: Tensor) -> Tensor:
+        """Apply to (3, H, W) uint8."""
+        image = self._crop_and_flip(F.resize_image(image, list(self.resized), antialias=True))
+        if self.colour is not None:
+            brightness, contrast, saturation = self.colour
+            image = F.adjust_saturation(F.adjust_contrast(F.adjust_brightness(image, brightness), contrast), saturation)
+        return image
+
+    def mask(self, mask: Tensor) -> Tensor:
+        """Apply to (H, W) uint8 of zeros and ones."""
+        coverage = F.resize_image((mask * 255)[None], list(self.resized), antialias=True)[0]
+        return self._crop_and_flip(coverage > 127).to(torch.uint8)
+
+    def points(self, points: np.ndarray, original: Size) -> np.ndarray:
+        """Apply to (..., 2) x, y. The result may lie outside the crop."""
+        moved = points * (self.resized[1] / original[1], self.resized[0] / original[0]) - (self.left, self.top)
+        return moved * (-1, 1) + (self.size[1], 0) if self.flip else moved
+
+    def _crop_and_flip(self, pixels: Tensor) -> Tensor:
+        pixels = F.crop_image(pixels, self.top, self.left, *self.size)
+        return F.horizontal_flip_image(pixels) if self.flip else pixels
+
+
+def fit_boxes_to_masks(target: Instances, cut: Tensor) -> Instances:
+    """Shrink the boxes of the objects that were `cut` to what is left of their masks; drop those with nothing left."""
+    if target.masks is None or not cut.any():
+        return target
+    remains = target.masks.flatten(1).amax(dim=1) > 0
+    boxes = target.boxes.clone()
+    boxes[cut & remains] = masks_to_boxes(target.masks[cut & remains]) + torch.tensor([0, 0, 1, 1])
+    return replace(target, boxes=boxes)[remains | ~cut]
+
+
+def copy_paste(sample: Sample, donor: Sample, random: np.random.Generator) -> Sample:
+    """Paste a random half of the donor's objects onto `sample`, where the two overlap with their corners aligned."""
+    target, offered = sample.target, donor.target
+    assert offered is not None and offered.masks is not None and target is not None and target.masks is not None
+    _, height, width = sample.image.shape
+    pasted = offered[torch.from_numpy(random.random(len(offered)) < 0.5)]
+    assert pasted.masks is not None
+    if not len(pasted):
+        return sample
+    pasted = replace(pasted, masks=F.crop_image(pasted.masks, 0, 0, height, width))
+    pasted = fit_boxes_to_masks(pasted, torch.ones(len(pasted), dtype=torch.bool))
+    assert pasted.masks is not None
+    covered = pasted.masks.any(dim=0).bool()
+    hidden = (target.masks & covered).flatten(1).any(dim=1).bool()
+    target = fit_boxes_to_masks(replace(target, masks=target.masks & ~covered), hidden)
+    joined = {name: torch.cat([getattr(target, name), getattr(pasted, name)]) for name in ("boxes", "labels", "masks")}
+    image = torch.where(covered, F.crop_image(donor.image, 0, 0, height, width), sample.image)
+    return replace(sample, image=image, target=Instances(**joined))
+
+
+def flipped_labels(classes: Sequence[str], config: Augment) -> np.ndarray:
+    """What each label becomes in a mirror."""
+    labels = np.arange(len(classes))
+    for pair in config.flip_pairs:
+        if unknown := [name for name in pair if name not in classes]:
+            raise UserError(
+                f"augment.flip_pairs names {unknown[0]!r}, which is no class. Choose from {listing(classes, 100)}."
+            )
+        left, right = map(classes.index, pair)
+        labels[left], labels[right] = right, left
+    return labels
+
+
+def warn_of_sided_classes(classes: Sequence[str], config: Augment) -> None:
+    """Warn of classes such as `left_hand` or `turn_r`, which a flip would mislabel."""
+    paired = {name for pair in config.flip_pairs for name in pair}
+    words = [tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)) for name in classes]
+    swap = {"l": "r", "r": "l"}
+    sided = [
+        name
+        for name, own in zip(classes, words, strict=True)
+        if name not in paired
+        if len({"left", "right"} & set(own)) == 1
+        or (swap.keys() & set(own) and tuple(swap.get(w, w) for w in own) in words)
+    ]
+    if sided and config.flip:
+        logger.warning(
+            f"The classes {listing(sided)} seem to have a side, and a flip would swap left for right. Set "
+            "augment.flip=0, or name the pairs: augment.flip_pairs=[[left_hand,right_hand]]."
+        )

@@ -1,0 +1,102 @@
+"""The edge between positions and labels inside, and COCO JSON with the user's ids outside."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from pycocotools import mask as coco_mask
+
+from detfit.data.formats.coco import Segmentation, WrittenId, unpack
+from detfit.data.formats.documents import read_json
+from detfit.data.formats.draft import same_id
+from detfit.data.index import Split
+from detfit.data.masks import Rle, checked_rle, polygon_rle, segmentation
+from detfit.data.problems import Problems
+from detfit.errors import UserError
+from detfit.messages import listing, logger
+from detfit.structures import Row, Size
+
+
+class _Result(msgspec.Struct):
+    image_id: WrittenId
+    category_id: WrittenId
+    score: float
+    bbox: tuple[float, float, float, float] | None = None
+    segmentation: Segmentation = None
+
+
+def truth_rows(split: Split, masks: bool) -> list[Row]:
+    """Every object and crowd region, with positions and labels for ids."""
+    objects = split.objects
+    columns = (objects.images, objects.labels, objects.boxes, objects.areas, objects.crowd)
+    rows = []
+    for row, (image, label, box, area, crowd) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+        rows.append({"image_id": image, "category_id": label, "bbox": box, "area": area, "iscrowd": int(crowd)})
+        if masks:
+            rows[-1]["segmentation"] = segmentation(objects, row, split.size(image))
+    return rows
+
+
+def with_user_ids(rows: Iterable[Row], split: Split) -> list[Row]:
+    """COCO results. Ids can repeat between the sources of a combined dataset, so there each row names its source."""
+    results = []
+    for row in rows:
+        source = split.source(row["image_id"])
+        ids: dict[str, Any] = {
+            "image_id": split.image_id(row["image_id"]),
+            "category_id": source.category_ids[row["category_id"]],
+        }
+        results.append(row | ids | ({"source": source.name} if len(split.sources) > 1 else {}))
+    return results
+
+
+def read_results(path: Path, split: Split) -> list[Row]:
+    """A COCO results file for a split of one source, with positions and labels for ids."""
+    positions = {same_id(split.image_id(position)): position for position in range(len(split))}
+    labels = {same_id(category_id): label for label, category_id in enumerate(split.sources[0].category_ids)}
+    rows, other_categories = [], set()
+    for number, result in enumerate(read_json(path, list[_Result], Problems())):
+        where = f"{path}, result {number}"
+        position, label = positions.get(same_id(result.image_id)), labels.get(same_id(result.category_id))
+        if position is None:
+            raise UserError(
+                f"{where}: image_id {result.image_id!r} is not in the annotations. Give the matching files."
+            )
+        if label is None:
+            other_categories.add(str(result.category_id))
+            continue
+        row: Row = {"image_id": position, "category_id": label, "score": result.score}
+        if result.bbox is not None:
+            row["bbox"] = list(result.bbox)
+        if result.segmentation:
+            row["segmentation"] = _rle(result.segmentation, split.size(position), where)
+        if len(row) == 3 or not all(map(math.isfinite, [result.score, *(result.bbox or ())])):
+            raise UserError(f"{where}: it needs a finite score, and a bbox or a segmentation. Correct or remove it.")
+        rows.append(row)
+    if other_categories:
+        logger.warning(
+            f"Results with category_id {listing(sorted(other_categories))} match no class, and are not scored."
+        )
+    return rows
+
+
+def _rle(written: Segmentation, size: Size, where: str) -> Rle:
+    polygons, given = unpack(written)
+    rle = None
+    if given is not None and list(given.size or size) == list(size):
+        rle = checked_rle(given.counts, size)
+    elif given is None and all(abs(value) <= 10 * max(size) for part in polygons for value in part):
+        parts = [part for part in polygons if len(part) >= 6 and len(part) % 2 == 0]
+        rle = (
+            polygon_rle(parts, size)
+            if parts
+            else coco_mask.frPyObjects({"size": size, "counts": [size[0] * size[1]]}, *size)
+        )
+        rle["counts"] = rle["counts"].decode()
+    if rle is None:
+        raise UserError(
+            f"{where}: its mask is damaged or not {size[1]}x{size[0]} like its image. Write it at that size."
+        )
+    return rle

@@ -1,0 +1,101 @@
+"""A dataset after intake: one class list, and each source's splits."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from detfit.data.formats.tree import stem_of
+from detfit.data.index import Split, UserId
+from detfit.data.problems import Problems
+from detfit.errors import UserError
+from detfit.messages import listing, logger
+
+COCO_MAX_DETECTIONS = 100
+
+
+@dataclass(frozen=True)
+class Dataset:
+    classes: tuple[str, ...]
+    splits: dict[str, Split]
+    problems: Problems
+    apply_exif: bool = True
+
+    @property
+    def category_ids(self) -> list[UserId]:
+        """The ids for outputs that belong to no split: those of the first training source."""
+        return list(next(iter(self.splits.values())).sources[0].category_ids)
+
+    @property
+    def max_detections(self) -> int:
+        """COCO's cap of 100 detections an image, or the next hundred above the most crowded image."""
+        most = max(int(split.objects_per_image().max(initial=0)) for split in self.splits.values())
+        return max(1, math.ceil(most / COCO_MAX_DETECTIONS)) * COCO_MAX_DETECTIONS
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What a resume and the ranks compare: the classes, and the counts and a digest of what a run reads."""
+        used = {name: split for name, split in self.splits.items() if name != "test"}
+        splits = {name: split.counts() | {"digest": split.digest()} for name, split in used.items()}
+        return {"classes": list(self.classes), **splits}
+
+    def keep_classes(self, names: Sequence[str]) -> "Dataset":
+        """Only these classes, in this order. Images that lose all their objects stay, as negatives."""
+        if unknown := [name for name in names if name not in self.classes]:
+            raise UserError(
+                f"data.classes names {listing(map(repr, unknown))}, which the dataset does not have. "
+                f"Choose from {listing(self.classes, 100)}."
+            )
+        names = list(dict.fromkeys(names))
+        old_labels = [self.classes.index(name) for name in names]
+        new_labels = [names.index(name) if name in names else -1 for name in self.classes]
+        splits = {}
+        for name, split in self.splits.items():
+            sources = [replace(s, category_ids=tuple(s.category_ids[old] for old in old_labels)) for s in split.sources]
+            splits[name] = split.relabel(new_labels, sources)
+        return replace(self, classes=tuple(names), splits=splits)
+
+    def require_objects(self, name: str, masks: bool) -> None:
+        """Refuse a split on which a run would learn or measure nothing."""
+        objects = self.splits[name].objects
+        if objects.crowd.all():
+            raise UserError(
+                f"Every object of the {name} split is marked iscrowd=1, so there is nothing to learn or score. If "
+                "these are ordinary masks, as CVAT writes them, set data.crowd_as_objects=true."
+                if len(objects.crowd)
+                else f"The {name} split has no objects. Check its annotations, data.classes and data.holdout; "
+                "`python -m detfit check` shows what was read."
+            )
+        if masks and not (objects.has_mask & ~objects.crowd).any():
+            raise UserError(
+                f"The model predicts masks, but the {name} split has only boxes. Use +experiment=coco_det, or another "
+                "model without masks."
+            )
+
+
+def source_image(file: str) -> str:
+    """The name that an image shares with its augmented copies, which Roboflow calls `name_jpg.rf.<hash>.jpg`."""
+    return stem_of(file).partition(".rf.")[0]
+
+
+def hold_out(train: Split, share: float) -> tuple[Split, Split]:
+    """Divide one source into training and validation by a hash of each source image's name.
+
+    The seed plays no part, and an image stays on its side as the dataset grows.
+    """
+    names = [source_image(train.images.files.string(position)) for position in range(len(train))]
+    digests = [hashlib.sha256(name.encode(errors="surrogatepass")).digest() for name in names]
+    draws = np.array([int.from_bytes(digest[:6]) / 2**48 for digest in digests])
+    labelled = np.unique(draws[train.objects_per_image() > 0])
+    if len(labelled) < 2:
+        logger.warning(f"{train.sources[0].name} has too few labelled images to hold any out for validation.")
+        return train, train.keep_images(np.zeros(len(train), bool))
+    # However the hashes of a small dataset fall, each side gets an image with objects.
+    held = (draws < min(share, labelled[-1])) | (draws == labelled[0])
+    logger.info(
+        f"{train.sources[0].name} has no validation split: {held.sum()} of its {len(train)} training images are held "
+        f"out, by a hash of their names (data.holdout={share})."
+    )
+    return train.keep_images(~held), train.keep_images(held)

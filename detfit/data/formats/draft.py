@@ -1,0 +1,78 @@
+"""What a reader found in one split's files, before anything is located, checked or repaired."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from detfit.data.index import UserId
+
+NO_BOX = (float("nan"),) * 4
+
+
+class DraftImage(NamedTuple):
+    id: UserId
+    file: str  # as written in the annotations
+    height: float | None = None
+    width: float | None = None
+    path: Path | None = None  # where the reader knows it already
+
+
+class DraftRle(NamedTuple):
+    counts: str | list[int]
+    size: Sequence[float] | None
+
+
+class DraftObject(NamedTuple):
+    record: str  # where a user finds it: "annotation 7", "line 3"
+    image: int  # position in `Draft.images`
+    category: int  # position in `Draft.categories`
+    box: Sequence[float]  # x, y, width, height; NO_BOX if there is none
+    polygons: Sequence[Sequence[float]] = ()
+    rle: DraftRle | None = None
+    area: float | None = None
+    crowd: bool = False
+
+
+class DraftCategory(NamedTuple):
+    id: UserId | None
+    name: str
+
+
+@dataclass
+class Draft:
+    origin: Path
+    images: list[DraftImage] = field(default_factory=list)
+    objects: list[DraftObject] = field(default_factory=list)
+    categories: list[DraftCategory] = field(default_factory=list)
+    normalised: bool = False  # coordinates are fractions of the image's sides
+
+
+def same_id(value: UserId | float) -> UserId:
+    """One spelling for 1, 1.0 and "1"."""
+    if isinstance(value, int):
+        return value
+    text = str(value).strip()
+    number = re.fullmatch(r"(-?[0-9]{1,30})(\.0*)?", text)
+    return int(number[1]) if number else text
+
+
+def id_order(value: UserId) -> tuple[bool, UserId]:
+    """Numbers ascending, then text."""
+    key = same_id(value)
+    return isinstance(key, str), key
+
+
+def class_name(name: object) -> str:
+    """One spelling for composed and decomposed accents."""
+    return unicodedata.normalize("NFC", str(name).strip())
+
+
+def ids_from_files(files: Sequence[str]) -> list[UserId]:
+    """Ids for formats that have none: the file's stem, as a number if it is one, or its path if the stem repeats."""
+    stems = [same_id(PurePosixPath(file).stem) for file in files]
+    uses = Counter(stems)
+    return [stem if uses[stem] == 1 else file for stem, file in zip(stems, files, strict=True)]

@@ -1,0 +1,164 @@
+"""The one way in for `train`, `eval` and `check`: recognise, read, locate, repair, and merge classes by name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from detfit.config.schema import Data, Source
+from detfit.data.dataset import COCO_MAX_DETECTIONS, Dataset, hold_out
+from detfit.data.demo import demo_root
+from detfit.data.formats import coco
+from detfit.data.formats.draft import Draft, DraftCategory, class_name, same_id
+from detfit.data.formats.layout import SPLITS, find_layout
+from detfit.data.formats.tree import Tree
+from detfit.data.index import Images, SourceInfo, Split, UserId
+from detfit.data.locate import images_as_declared, locate_images
+from detfit.data.problems import Problems
+from detfit.data.repair import repair_objects
+from detfit.errors import UserError
+from detfit.messages import logger
+
+_SUSPICIOUS_CROWD_SHARE = 0.05  # COCO's own is 0.012
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One split of one source. Its labels are still positions in `categories`."""
+
+    split: Split
+    categories: list[DraftCategory]
+
+
+def load_dataset(config: Data, with_validation: bool = True) -> Dataset:
+    """Read every source. `with_validation` holds a validation split out of each source that has none."""
+    problems = Problems()
+    sources = [_read_source(source, config, problems) for source in _sources(config)]
+    return _merge(sources, config, problems, with_validation)
+
+
+def load_annotations(path: Path, config: Data) -> Dataset:
+    """One COCO file without its images, as the split `val`."""
+    problems = Problems()
+    draft = coco.read(path, problems)
+    info = SourceInfo(path.stem, path.parent, 1.0, ())
+    return _merge([{"val": _part(draft, *images_as_declared(draft), info, config, problems)}], config, problems, False)
+
+
+def announce(dataset: Dataset) -> None:
+    for name, split in dataset.splits.items():
+        counts = split.counts()
+        logger.info(
+            f"{name}: {counts['images']} images, {counts['instances']} objects, {counts['negatives']} negatives"
+        )
+    for line in dataset.problems.lines():
+        logger.warning(line)
+    if dataset.max_detections > COCO_MAX_DETECTIONS:
+        logger.info(
+            f"Some images have more than {COCO_MAX_DETECTIONS} objects, so up to {dataset.max_detections} detections "
+            "an image are predicted and scored."
+        )
+
+
+def refuse_too_many_unreadable(skipped: int, total: int, budget: int, examples: Sequence[str]) -> None:
+    if skipped > budget or 2 * skipped > total:
+        raise UserError(
+            f"{skipped} of {total} images are missing or unreadable: {'; '.join(examples[:5])}. Up to "
+            f"data.max_unreadable={budget} may be skipped, and never more than half. Restore the files, point "
+            "data.train.images at their folder, or raise that setting."
+        )
+
+
+def _sources(config: Data) -> list[Source]:
+    if config.sources:
+        names = [source.name or Path(source.root).name for source in config.sources]
+        unique = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]
+        return [source.model_copy(update={"name": name}) for source, name in zip(config.sources, unique, strict=True)]
+    root = config.root
+    if root is None and config.train.annotations:
+        raise UserError("data.train.annotations is set without data.root. Set data.root to the folder of the dataset.")
+    if root is None:
+        root = str(demo_root())
+        logger.info("data.root is not set, so this is the built-in demo set. Add data.root=DIR to use your own data.")
+    paths = {split: getattr(config, split) for split in SPLITS}
+    return [Source(root=root, name=Path(root).name, format=config.format, **paths)]
+
+
+def _read_source(source: Source, config: Data, problems: Problems) -> dict[str, _Part]:
+    root = Path(source.root)
+    if not root.is_dir():
+        cause = "is a file" if root.exists() else "does not exist"
+        raise UserError(f"The dataset {root} {cause}. Set data.root to the folder that holds images and annotations.")
+    tree = Tree(root)
+    info = SourceInfo(source.name or root.name, root, source.weight, ())
+    skipped_before, parts = problems.skipped_images, {}
+    for name, files in find_layout(source, tree, problems).items():
+        draft = files.read(name, tree, problems)
+        images_tree = Tree(files.images) if files.images else tree
+        images, positions = locate_images(draft, name, root, images_tree, config.exif == "apply", problems)
+        if len(images.sizes):
+            parts[name] = _part(draft, images, positions, info, config, problems)
+    skipped = problems.skipped_images - skipped_before
+    examples = problems.examples.get("missing_image", []) + problems.examples.get("unreadable_image", [])
+    total = skipped + sum(len(part.split) for part in parts.values())
+    refuse_too_many_unreadable(skipped, total, config.max_unreadable, examples)
+    if not parts:
+        raise UserError(f"The annotations under {root} list no images. Export the dataset again, with its images.")
+    return {"train": parts.popitem()[1]} if len(parts) == 1 else parts
+
+
+def _part(
+    draft: Draft, images: Images, positions: np.ndarray, info: SourceInfo, config: Data, problems: Problems
+) -> _Part:
+    objects = repair_objects(draft, positions, images.sizes, problems)
+    if config.crowd_as_objects:
+        objects = replace(objects, crowd=np.zeros_like(objects.crowd))
+    elif objects.crowd.sum() > _SUSPICIOUS_CROWD_SHARE * len(objects.crowd):
+        problems.add_many("mostly_crowd", int(objects.crowd.sum()), [str(draft.origin)])
+    seen: set[str] = set()
+    for category in draft.categories:
+        if category.name in seen:
+            problems.add("merged_category", f"{category.name} (id {category.id}) in {draft.origin.name}")
+        seen.add(category.name)
+    return _Part(Split(images, objects, (info,)), draft.categories)
+
+
+def _merge(sources: list[dict[str, _Part]], config: Data, problems: Problems, with_validation: bool) -> Dataset:
+    classes = list(dict.fromkeys(name for parts in sources for name in _class_names(parts)))
+    labels = {name: label for label, name in enumerate(classes)}
+    by_split: dict[str, list[Split]] = {name: [] for name in SPLITS}
+    for parts in sources:
+        splits = {}
+        for name, part in parts.items():
+            ids = _category_ids(classes, [part, *parts.values()])
+            new_labels = [labels[category.name] for category in part.categories]
+            splits[name] = part.split.relabel(new_labels, [replace(part.split.sources[0], category_ids=ids)])
+        if with_validation and "train" in splits and "val" not in splits:
+            splits["train"], splits["val"] = hold_out(splits["train"], config.holdout)
+        for name, split in splits.items():
+            by_split[name].append(split)
+    merged = {name: Split.concatenate(splits) for name, splits in by_split.items() if splits}
+    dataset = Dataset(tuple(classes), merged, problems, config.exif == "apply")
+    return dataset.keep_classes([class_name(name) for name in config.classes]) if config.classes else dataset
+
+
+def _class_names(parts: dict[str, _Part]) -> list[str]:
+    """A source's classes, in the order of their ids, or by name in a format that has no ids."""
+    categories = [category for part in parts.values() for category in part.categories]
+    names = list(dict.fromkeys(category.name for category in categories))
+    return sorted(names) if all(category.id is None for category in categories) else names
+
+
+def _category_ids(classes: list[str], parts: Sequence[_Part]) -> tuple[UserId, ...]:
+    """Each class's id in the first part that has it, or an unused number where there is none or it is taken."""
+    ids: dict[str, UserId] = {}
+    taken: set[UserId] = set()
+    for part in parts:
+        for category in part.categories:
+            if category.id is not None and same_id(category.id) not in taken:
+                ids.setdefault(category.name, category.id)
+                taken.add(same_id(category.id))
+    unused = count(max((number for number in taken if isinstance(number, int)), default=0) + 1)
+    return tuple(ids[name] if name in ids else next(unused) for name in classes)

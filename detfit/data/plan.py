@@ -1,0 +1,111 @@
+"""The step plan: which images a step trains on, and how the ranks share them out.
+
+A step is a pure function of the config and its number. Nothing here knows a rank, a worker or an earlier step, so
+any number of ranks trains on the same thing, and a resume needs no state but the step.
+"""
+
+import enum
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from detfit.data.index import Split
+
+
+class Stream(enum.IntEnum):
+    """Independent sources of randomness, so that changing one kind of draw leaves the others as they were."""
+
+    SOURCE_ORDER = 0
+    EPOCH_ORDER = 1
+    AUGMENTATION = 2
+    MODEL = 3
+
+
+def generator(seed: int, stream: Stream, *coordinates: int) -> np.random.Generator:
+    return np.random.default_rng([seed, stream, *coordinates])
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Steps and epochs, both counted from 0. The origin moves only when a run goes on with changed data."""
+
+    steps_per_epoch: int
+    epochs: int
+    origin_step: int = 0
+    origin_epoch: int = 0
+
+    @property
+    def total_steps(self) -> int:
+        return self.first_step(self.epochs)
+
+    def first_step(self, epoch: int) -> int:
+        return self.origin_step + (epoch - self.origin_epoch) * self.steps_per_epoch
+
+    def epoch_of(self, step: int) -> int:
+        return self.origin_epoch + (step - self.origin_step) // self.steps_per_epoch
+
+
+def images_per_epoch(split: Split) -> list[int]:
+    """For each source, its size times its weight."""
+    sizes = np.bincount(split.images.sources, minlength=len(split.sources)).tolist()
+    return [max(1, round(size * source.weight)) for size, source in zip(sizes, split.sources, strict=True)]
+
+
+def steps_per_epoch(split: Split, batch_size: int) -> int:
+    return math.ceil(sum(images_per_epoch(split)) / batch_size)
+
+
+class StepPlan:
+    def __init__(self, split: Split, seed: int, batch_size: int, timeline: Timeline) -> None:
+        self._split, self._seed, self._batch_size, self._timeline = split, seed, batch_size, timeline
+        self._cached: tuple[int, np.ndarray] | None = None
+
+    def images(self, step: int) -> list[int]:
+        """The positions of a step's images. The last step of an epoch takes what is left."""
+        epoch = self._timeline.epoch_of(step)
+        if self._cached is None or self._cached[0] != epoch:
+            self._cached = epoch, self._epoch_order(epoch)
+        start = (step - self._timeline.first_step(epoch)) * self._batch_size
+        return self._cached[1][start : start + self._batch_size].tolist()
+
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        """Shuffled so that a step's images are all wide or all tall where possible, which saves padding."""
+        random = generator(self._seed, Stream.EPOCH_ORDER, epoch)
+        drawn = [self._draw(source, count, epoch) for source, count in enumerate(images_per_epoch(self._split))]
+        order = random.permutation(np.concatenate(drawn))
+        in_full_steps = len(order) - len(order) % self._batch_size
+        full, rest = order[:in_full_steps], order[in_full_steps:]
+        heights, widths = self._split.images.sizes[full].T
+        steps = full[np.argsort(widths > heights, kind="stable")].reshape(-1, self._batch_size)
+        return np.concatenate([random.permutation(steps).ravel(), rest])
+
+    def _draw(self, source: int, count: int, epoch: int) -> np.ndarray:
+        """The next `count` of an endless series of shuffles, so that every image comes up once before any comes twice."""
+        members = np.flatnonzero(self._split.images.sources == source)
+        first, skip = divmod(epoch * count, len(members))
+        passes = range(first, first + math.ceil((skip + count) / len(members)))
+        shuffles = [generator(self._seed, Stream.SOURCE_ORDER, source, n).permutation(members) for n in passes]
+        return np.concatenate(shuffles)[skip : skip + count]
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a step's images are dealt to `ranks` ranks, in forward passes of at most `pass_size` images.
+
+    With `whole_passes`, the step is cut into passes first, so that the same images share a pass on any rank count.
+    """
+
+    ranks: int
+    pass_size: int
+    whole_passes: bool
+
+    def passes(self, images: int, rank: int) -> list[range]:
+        """The slots within the step that `rank` works on, a range for each pass. An idle rank gets none."""
+        unit = self.pass_size if self.whole_passes else 1
+        each, extra = divmod(math.ceil(images / unit), self.ranks)
+        start, stop = (min(images, (r * each + min(r, extra)) * unit) for r in (rank, rank + 1))
+        return [range(first, min(first + self.pass_size, stop)) for first in range(start, stop, self.pass_size)]
+
+    def shares(self, images: int) -> list[int]:
+        return [sum(map(len, self.passes(images, rank))) for rank in range(self.ranks)]

@@ -1,0 +1,141 @@
+"""From a draft's objects to sound ones. Repairs happen in memory, and each is counted."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from detfit.data.formats.draft import Draft, DraftObject
+from detfit.data.index import Objects, Ragged
+from detfit.data.masks import checked_rle
+from detfit.data.problems import Problems
+
+# COCO's own boxes stray by fractions of a pixel. Leaving those alone keeps scores equal to pycocotools'.
+_EDGE_TOLERANCE_PIXELS = 1.0
+_CONTRADICTION_PIXELS = 2.0
+_CONTRADICTION_IOU = 0.7
+_FARTHEST_POINT_IN_SIDES = 10
+
+Report = Callable[[str, np.ndarray], None]
+
+
+@dataclass
+class _MaskFacts:
+    corners: np.ndarray  # (M, 4) x1 y1 x2 y2; NaN without a mask
+    areas: np.ndarray
+
+
+def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, problems: Problems) -> Objects:
+    """`positions` maps the draft's images into `sizes`. The labels of the result are positions in `draft.categories`."""
+    images = positions[np.array([item.image for item in draft.objects], np.int64)]
+    order = np.argsort(images, kind="stable")[np.count_nonzero(images < 0) :]
+    items, images = [draft.objects[row] for row in order.tolist()], images[order]
+    frames = sizes[images][:, ::-1].astype(np.float64)  # width, height
+    scales = frames if draft.normalised else None
+
+    def report(kind: str, rows: np.ndarray) -> None:
+        examples = (f"{draft.images[items[row].image].file}, {items[row].record}" for row in rows)
+        problems.add_many(kind, len(rows), examples)
+
+    facts = _MaskFacts(np.full((len(items), 4), np.nan), np.zeros(len(items)))
+    polygons = _polygons(items, frames, scales, facts, report)
+    rles = _rles(items, sizes[images], facts, report)
+    boxes = np.array([item.box for item in items], np.float64).reshape(-1, 4)
+    with np.errstate(all="ignore"):
+        boxes = _boxes(boxes if scales is None else boxes * np.tile(scales, 2), frames, facts, draft.normalised, report)
+        areas = np.array([item.area for item in items], np.float64)
+        derived = np.where(facts.areas > 0, facts.areas, boxes[:, 2] * boxes[:, 3])
+        areas = np.where(np.isfinite(areas) & (areas > 0), areas, derived)
+
+    labels = np.array([item.category for item in items], np.int64)
+    objects = Objects(images, labels, boxes, areas, np.array([item.crowd for item in items], bool), polygons, rles)
+    sound = ~np.isnan(boxes).any(axis=1)
+    report("empty_box", np.flatnonzero(~sound))
+    if objects.has_mask.any():
+        report("box_only", np.flatnonzero(sound & ~objects.has_mask))
+    return objects if sound.all() else objects.take(np.flatnonzero(sound))
+
+
+def _polygons(
+    items: Sequence[DraftObject], frames: np.ndarray, scales: np.ndarray | None, facts: _MaskFacts, report: Report
+) -> Ragged:
+    parts = [part for item in items for part in item.polygons]
+    owners = np.repeat(np.arange(len(items)), [len(item.polygons) for item in items])
+    lengths = np.array([len(part) for part in parts], np.int64)
+    whole = (lengths >= 6) & (lengths % 2 == 0)
+    report("bad_polygon", owners[~whole])
+    owners, lengths = owners[whole], lengths[whole]
+    if not len(owners):
+        return Ragged.from_lengths(np.zeros(0), np.zeros(len(items), np.int64))
+    kept = (part for part, is_whole in zip(parts, whole.tolist(), strict=True) if is_whole)
+    points = np.fromiter(chain.from_iterable(kept), np.float64, lengths.sum()).reshape(-1, 2)
+    counts = lengths // 2
+    if scales is not None:
+        points *= np.repeat(scales[owners], counts, axis=0)
+
+    starts = np.cumsum(counts) - counts
+    corners = np.hstack([np.minimum.reduceat(points, starts), np.maximum.reduceat(points, starts)])
+    # The rasteriser walks along every edge, so one wild point could take all the memory there is.
+    sane = np.abs(corners).max(axis=1) <= _FARTHEST_POINT_IN_SIDES * frames[owners].max(axis=1)
+    if not sane.all():
+        report("bad_polygon", owners[~sane])
+        points, owners, counts, corners = points[np.repeat(sane, counts)], owners[sane], counts[sane], corners[sane]
+        starts = np.cumsum(counts) - counts
+
+    np.fmin.at(facts.corners[:, :2], owners, corners[:, :2])
+    np.fmax.at(facts.corners[:, 2:], owners, corners[:, 2:])
+    if len(owners):
+        following = np.roll(points, -1, axis=0)
+        following[starts + counts - 1] = points[starts]
+        shoelace = np.add.reduceat(points[:, 0] * following[:, 1] - points[:, 1] * following[:, 0], starts)
+        np.add.at(facts.areas, owners, np.abs(shoelace) / 2)
+    values = np.insert(points.ravel(), 2 * (starts + counts), np.nan)
+    return Ragged.from_lengths(values, np.bincount(owners, 2 * counts + 1, len(items)).astype(np.int64))
+
+
+def _rles(items: Sequence[DraftObject], sizes: np.ndarray, facts: _MaskFacts, report: Report) -> Ragged:
+    strings, damaged = [""] * len(items), []
+    for row, item in enumerate(items):
+        if item.rle is None:
+            continue
+        height, width = sizes[row].tolist()
+        fits = item.rle.size is None or list(item.rle.size) == [height, width]
+        rle = checked_rle(item.rle.counts, (height, width)) if fits else None
+        if rle is None or not (area := coco_mask.area(rle)):
+            damaged.append(row)
+            continue
+        x, y, box_width, box_height = coco_mask.toBbox(rle)
+        strings[row], facts.corners[row], facts.areas[row] = rle["counts"], (x, y, x + box_width, y + box_height), area
+    report("bad_rle", np.array(damaged, np.int64))
+    return Ragged.from_strings(strings)
+
+
+def _boxes(boxes: np.ndarray, frames: np.ndarray, facts: _MaskFacts, normalised: bool, report: Report) -> np.ndarray:
+    """Final x, y, width, height: the given numbers where they are sound, and NaN where nothing is left."""
+    limits = np.tile(frames, 2)
+    given = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+    has_mask, has_box = ~np.isnan(facts.corners[:, 0]), np.isfinite(given).all(axis=1)
+
+    inside, mask_inside = given.clip(0, limits), facts.corners.clip(0, limits)
+    shared = _area(np.hstack([np.maximum(inside, mask_inside)[:, :2], np.minimum(inside, mask_inside)[:, 2:]]))
+    overlaps = shared >= _CONTRADICTION_IOU * (_area(inside) + _area(mask_inside) - shared)
+    close = (np.abs(inside - mask_inside).max(axis=1) <= _CONTRADICTION_PIXELS) & (_area(inside) > 0)
+    derived, recomputed = has_mask & ~has_box, has_mask & has_box & ~overlaps & ~close
+    corners = np.where((derived | recomputed)[:, None], facts.corners, given)
+
+    visible = (_area(corners.clip(0, limits)) > 0) & (has_box | has_mask)
+    clipped = visible & (np.abs(corners - corners.clip(0, limits)).max(axis=1) >= _EDGE_TOLERANCE_PIXELS)
+    if not normalised:  # a YOLO polygon never has a box
+        report("derived_box", np.flatnonzero(derived & visible))
+    report("recomputed_box", np.flatnonzero(recomputed & visible))
+    report("clipped_box", np.flatnonzero(clipped))
+
+    corners = corners.clip(0, limits)
+    changed = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    return np.where(visible[:, None], np.where((derived | recomputed | clipped)[:, None], changed, boxes), np.nan)
+
+
+def _area(corners: np.ndarray) -> np.ndarray:
+    return (corners[:, 2:] - corners[:, :2]).clip(min=0).prod(axis=1)

@@ -1,0 +1,119 @@
+"""Running as one rank of a job that torchrun or SLURM started. With no launcher of ours, every rank keeps watch."""
+
+import os
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from detfit.distributed.activity import activity
+from detfit.distributed.collectives import NO_TIMEOUT
+from detfit.distributed.launch import threads_for_each
+from detfit.distributed.rank import Seat, as_failure, claim_failure, recorded_failure, seated
+from detfit.distributed.topology import Launcher, Topology
+from detfit.distributed.watchdog import Watchdog
+from detfit.errors import DetfitError, StoppedError
+from detfit.messages import listing
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.05
+_LEAST_ARRIVAL_SECONDS = 10
+
+
+def run_as_rank(work: Callable[[Seat, Watchdog], T], topology: Topology, hang_seconds: float) -> T:
+    """Run `work` in this process. Of several failing ranks, the first reports and the others only say that they end."""
+    assert topology.launcher is not None
+    seat = Seat(topology, topology.launcher.rank)
+    torch.set_num_threads(threads_for_each(topology.local_ranks))
+    activity.reset()
+    store, group_store = _meet(topology.launcher, topology.ranks, max(hang_seconds, _LEAST_ARRIVAL_SECONDS))
+
+    def end_job(account: str) -> None:
+        if claim_failure(store, DetfitError(account)) is not False:
+            print(f"error: {account}", file=sys.stderr, flush=True)
+        _kill_frozen_neighbours(watchdog)
+        os._exit(1)
+
+    watchdog = Watchdog(store, topology.ranks, hang_seconds, seat.rank.number, end_job)
+    try:
+        with watchdog, seated(seat, group_store):
+            return work(seat, watchdog)
+    except StoppedError:
+        raise
+    except Exception as error:
+        failure = as_failure(error, seat)
+        first = claim_failure(store, failure)
+        if first or (first is None and "Connection" not in str(error)):
+            raise failure from None
+        echo = DetfitError(f"Rank {seat.rank.number} ends because another rank failed.")
+        if first is False:
+            with suppress(dist.DistError):
+                echo.exit_code = (recorded_failure(store) or echo).exit_code
+            time.sleep(1)  # torchrun ends every rank once one exits, and the first has yet to report
+        raise echo from None
+
+
+def _meet(launcher: Launcher, ranks: int, seconds: float) -> tuple[dist.Store, dist.Store]:
+    """Two connections to a part of the launcher's store that no earlier attempt of this job has used."""
+    hosts = launcher.rank.number == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    advice = f"Check that {launcher.name} starts all {ranks} ranks (in an sbatch script, put srun before the command)"
+    try:
+        timeout = timedelta(seconds=seconds)
+        store = dist.TCPStore(launcher.host, launcher.port, is_master=hosts, wait_for_workers=False, timeout=timeout)
+        token = (
+            _invite(store, ranks, seconds, advice)
+            if launcher.rank.number == 0
+            else _answer(store, launcher.rank.number)
+        )
+        group_store = dist.TCPStore(launcher.host, launcher.port, timeout=timeout)
+    except dist.DistError as error:
+        raise DetfitError(
+            f"Rank {launcher.rank.number} could not meet rank 0 at {launcher.host}:{launcher.port}: "
+            f"{str(error).splitlines()[0]}. {advice}, and that the port is free and open."
+        ) from None
+    for connection in (store, group_store):
+        connection.set_timeout(NO_TIMEOUT)
+    return dist.PrefixStore(token, store), dist.PrefixStore(token, group_store)
+
+
+def _invite(store: dist.Store, ranks: int, seconds: float, advice: str) -> str:
+    """torchrun's store keeps its keys across restarts, so rank 0 answers each rank's nonce with a fresh prefix."""
+    token, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    while absent := [rank for rank in range(1, ranks) if not store.check([f"detfit/{token}/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise DetfitError(
+                f"Rank {listing(absent)} did not arrive within {seconds:g} s (guards.hang_seconds). {advice}."
+            )
+        for rank in absent:
+            if store.check([f"detfit/hello/{rank}"]):
+                store.set(f"detfit/reply/{store.get(f'detfit/hello/{rank}').decode()}", token)
+        time.sleep(_POLL_SECONDS)
+    store.set(f"detfit/{token}/0", "all here")
+    return token
+
+
+def _answer(store: dist.Store, rank: int) -> str:
+    nonce = uuid.uuid4().hex
+    store.set(f"detfit/hello/{rank}", nonce)
+    token = store.get(f"detfit/reply/{nonce}").decode()
+    store.set(f"detfit/{token}/{rank}", "here")
+    store.wait([f"detfit/{token}/0"])
+    return token
+
+
+def _kill_frozen_neighbours(watchdog: Watchdog) -> None:
+    """A stopped rank ignores the launcher's SIGTERM, and would hold the job open."""
+    for view in watchdog.views:
+        if view.beat and view.beat.host == socket.gethostname():
+            with suppress(psutil.Error):
+                process = psutil.Process(view.beat.pid)
+                if abs(process.create_time() - view.beat.created) < 1 and process.status() == psutil.STATUS_STOPPED:
+                    process.kill()

@@ -1,0 +1,77 @@
+"""A rank's heartbeat: what it publishes about itself, from a thread that goes on when the main one is stuck."""
+
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+
+import msgspec
+import psutil
+
+from detfit.distributed.activity import activity
+
+INTERVAL_SECONDS = 0.25
+_STACK_AFTER_SECONDS = 0.5
+_STACK_FRAMES = 14
+_BUSY_WINDOW_SECONDS = 0.5
+_BUSY_CPU_SHARE = 0.1
+_BUSY_BYTES_PER_SECOND = 20_000
+
+
+class Beat(msgspec.Struct):
+    count: int
+    progress: int
+    collectives: int
+    step: int
+    phase: str
+    stop_signal: int
+    stack: str
+    host: str
+    pid: int
+    created: float  # with the pid, identifies the process
+
+
+class Pulse:
+    """Makes this process's beats."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._count = self._busy_windows = 0
+        self._seen = (-1, time.monotonic())
+        self._usage = self._measure()
+
+    def beat(self) -> Beat:
+        self._count += 1
+        now = time.monotonic()
+        if now - self._usage[0] >= _BUSY_WINDOW_SECONDS:
+            before, self._usage = self._usage, self._measure()
+            seconds, cpu, written = (new - old for new, old in zip(self._usage, before, strict=True))
+            busy = cpu > _BUSY_CPU_SHARE * seconds or written > _BUSY_BYTES_PER_SECOND * seconds
+            self._busy_windows += activity.patient and busy
+        progress = activity.progress + self._busy_windows
+        if progress != self._seen[0]:
+            self._seen = (progress, now)
+        return Beat(
+            count=self._count,
+            progress=progress,
+            collectives=activity.collectives,
+            step=activity.step,
+            phase=activity.phase,
+            stop_signal=activity.stop_signal,
+            stack=_main_stack() if now - self._seen[1] > _STACK_AFTER_SECONDS else "",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            created=self._process.create_time(),
+        )
+
+    def _measure(self) -> tuple[float, float, float]:
+        """The time, and the CPU seconds and bytes written that are not this thread's own doing."""
+        counters = self._process.io_counters() if sys.platform == "linux" else None
+        return time.monotonic(), time.process_time() - time.thread_time(), getattr(counters, "write_bytes", 0)
+
+
+def _main_stack() -> str:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return "".join(traceback.format_stack(frame, limit=_STACK_FRAMES)) if frame else ""

@@ -1,0 +1,178 @@
+"""Starting the ranks on this machine and supervising them.
+
+The launcher has prepared the job once, and hands every rank that same job. Lightning's own launcher would run the
+command line again in each rank, where it can resolve differently.
+"""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from detfit.distributed import signals
+from detfit.distributed.activity import activity
+from detfit.distributed.collectives import NO_TIMEOUT
+from detfit.distributed.rank import Seat, as_failure, claim_failure, recorded_failure, seated
+from detfit.distributed.topology import Rank, Topology
+from detfit.distributed.watchdog import Watchdog
+from detfit.errors import DetfitError, StoppedError
+
+T = TypeVar("T")
+_LOOPBACK = "127.0.0.1"
+_FAILED = 70  # a rank's exit code once it has recorded its failure in the store
+
+_threads_before_forking: int | None = None
+
+
+def allow_fork() -> None:
+    """Let ranks be forked, which spares each the seconds of importing torch. Only for a process that has run nothing.
+
+    OpenMP's threads and CUDA do not survive a fork, so the launcher keeps to one thread, and GPU machines never fork.
+    """
+    global _threads_before_forking
+    if sys.platform == "linux" and not torch.cuda.device_count() and _threads_before_forking is None:
+        _threads_before_forking = torch.get_num_threads()
+        torch.set_num_threads(1)
+
+
+def threads_for_each(local_ranks: int) -> int:
+    threads = _threads_before_forking or torch.get_num_threads()
+    return threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // local_ranks)
+
+
+def launch(work: Callable[[Seat], T], topology: Topology, hang_seconds: float) -> T:
+    """Run `work` on every rank, and return rank 0's result or raise the job's first failure. No rank outlives this."""
+    listener = socket.create_server((_LOOPBACK, 0), backlog=1024)
+    port = listener.getsockname()[1]
+    ranks: list[_RankProcess] = []
+    interrupts = 0
+
+    def pass_on(number: int) -> None:
+        nonlocal interrupts
+        interrupts += number == signal.SIGINT
+        if interrupts > 2:
+            raise StoppedError("Interrupted three times: ended without waiting for a checkpoint.", number)
+        for rank in ranks:
+            rank.signal(number)
+
+    if not _threads_before_forking:
+        resource_tracker.ensure_running()  # starting it later would unblock the signals
+    try:
+        with signals.handled_by(pass_on):
+            # Blocked, a signal waits until every rank exists to be told.
+            with signals.blocked(), _main_module_hidden():
+                ranks.extend(_RankProcess(Seat(topology, Rank(n, n, node=0)), port) for n in range(topology.ranks))
+            # Threads, the store's among them, start only after the last fork.
+            store = dist.TCPStore(
+                _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            )
+            payload = pickle.dumps(work)
+            for rank in ranks:
+                rank.hand_over(payload)
+            del payload
+            _supervise([rank.process for rank in ranks], store, hang_seconds)
+            return ranks[0].result()
+    finally:
+        for rank in ranks:
+            rank.end()
+
+
+class _RankProcess:
+    def __init__(self, seat: Seat, port: int) -> None:
+        context: Any = multiprocessing.get_context("fork" if _threads_before_forking else "spawn")
+        self._pipe, far_end = context.Pipe()
+        self._results: list[Any] = []
+        arguments = (seat, far_end, port, os.getpid(), threads_for_each(seat.topology.local_ranks))
+        self.process = context.Process(target=_rank_main, args=arguments, name=f"Rank {seat.rank.number}")
+        self.process.start()
+        far_end.close()
+
+    def hand_over(self, payload: bytes) -> None:
+        """From a thread, because a rank reads only after its imports, and may die or freeze before."""
+
+        def converse(unsent: list[bytes]) -> None:
+            with suppress(EOFError, OSError):
+                self._pipe.send_bytes(unsent.pop())
+                self._results.append(self._pipe.recv())
+
+        self._conversation = threading.Thread(target=converse, args=([payload],), daemon=True)
+        self._conversation.start()
+
+    def result(self) -> Any:
+        self._conversation.join(timeout=10)
+        return self._results[0]
+
+    def signal(self, number: int) -> None:
+        if self.process.is_alive():
+            os.kill(self.process.pid, number)
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+
+def _supervise(processes: Sequence[BaseProcess], store: dist.Store, hang_seconds: float) -> None:
+    hangs: list[str] = []
+    with Watchdog(store, len(processes), hang_seconds, rank=None, on_hang=hangs.append):
+        while not hangs and None in (codes := [process.exitcode for process in processes]) and not any(codes):
+            wait([process.sentinel for process in processes if process.exitcode is None], timeout=0.1)
+    if hangs:
+        raise DetfitError(hangs[0])
+    # A rank that was killed makes the others fail with broken connections, and is the real cause.
+    for process in processes:
+        if (code := process.exitcode or 0) < 0:
+            hint = " If the kernel did that for lack of memory, lower micro_batch_size or data.workers."
+            raise DetfitError(
+                f"{process.name} was killed by {signal.Signals(-code).name}.{hint * (-code == signal.SIGKILL)}"
+            )
+        if code not in (0, _FAILED):
+            raise DetfitError(f"{process.name} exited with code {code}.")
+    if any(codes):
+        raise recorded_failure(store) or DetfitError("A rank failed, and could not say why.")
+
+
+def _rank_main(seat: Seat, pipe: Connection, port: int, launcher_pid: int, threads: int) -> None:
+    signals.die_with(launcher_pid)
+    torch.set_num_threads(threads)
+    activity.reset()
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # A store client serves one call at a time, and the process group's calls can block.
+    store, group_store = (dist.TCPStore(_LOOPBACK, port, timeout=NO_TIMEOUT) for _ in range(2))
+    code = 0
+    try:
+        with Watchdog(store, seat.topology.ranks, 0, seat.rank.number, on_hang=None), seated(seat, group_store):
+            with activity.during("set-up", patient=True):
+                work = pickle.loads(pipe.recv_bytes())
+            pipe.send(work(seat))
+    except BaseException as error:
+        claim_failure(store, as_failure(error, seat))
+        code = _FAILED
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)  # an ordinary exit would wait for loader workers and half-finished collectives
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A spawned process runs its parent's script again, which would train again unless the script guards against it."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

@@ -1,0 +1,31 @@
+"""The ways in which a command ends early, each with its exit code."""
+
+import signal
+
+
+class DetfitError(Exception):
+    """A failure that its message explains in full, so the command line shows no traceback."""
+
+    exit_code = 1
+
+
+class UserError(DetfitError):
+    """The config or the data is wrong. The message gives the cause and the remedy."""
+
+    exit_code = 2
+
+
+class StoppedError(DetfitError):
+    """A signal ended the command. A training run has been saved by then."""
+
+    exit_code = 143
+
+    def __init__(self, message: str, signal_number: int = signal.SIGTERM) -> None:
+        super().__init__(message)
+        if signal_number == signal.SIGINT:
+            self.exit_code = 130
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

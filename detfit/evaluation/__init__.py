@@ -1,0 +1,1 @@
+"""Predictions -> COCO rows -> figures. Pure functions."""

@@ -1,0 +1,112 @@
+"""The COCO figures, from hotcoco or pycocotools."""
+
+import contextlib
+import io
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import hotcoco
+import numpy as np
+from pycocotools import coco, cocoeval
+from pycocotools import mask as coco_mask
+
+from detfit.structures import Row, Size
+
+Engine = Literal["hotcoco", "pycocotools"]
+
+FIGURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large")  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What predictions are scored against. An image's id is its position in `sizes`, and a class's id is its label."""
+
+    classes: Sequence[str]
+    sizes: Sequence[Size]
+    rows: Sequence[Row]
+    max_detections: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One kind's figures, each 0..1, or None where there is no truth to score against."""
+
+    figures: dict[str, float | None]
+    ap_by_class: dict[str, float | None]
+    precision_at_iou50: dict[str, list[float]]  # by class, at 101 recalls from 0 to 1
+
+
+def score(truth: Truth, predictions: Sequence[Row], kind: str, images: Collection[int], engine: Engine) -> Scores:
+    """Score `kind` (bbox or segm) on the given images. The engines get fresh ids from 1, as pycocotools needs."""
+    wanted = set(images)
+    annotations = [_annotation(row, kind) for row in truth.rows if row["image_id"] in wanted]
+    results = [_result(row, kind) for row in predictions if row["image_id"] in wanted]
+    precision, recall = _accumulate(truth, sorted(wanted), annotations, [row for row in results if row], kind, engine)
+    # precision: IoU threshold, recall, class, area range, detection cap. recall lacks the second axis.
+    values = [
+        *(precision[thresholds, ..., 0, -1] for thresholds in (slice(None), 0, 5)),
+        *(precision[..., area, -1] for area in (1, 2, 3)),
+        *(recall[..., 0, cap] for cap in (0, 1, 2)),
+        *(recall[..., area, -1] for area in (1, 2, 3)),
+    ]
+    by_class = {name: precision[:, :, label, 0, -1] for label, name in enumerate(truth.classes)}
+    return Scores(
+        figures=dict(zip(FIGURES, map(_mean, values), strict=True)),
+        ap_by_class={name: _mean(curves) for name, curves in by_class.items()},
+        precision_at_iou50={name: curves[0].tolist() for name, curves in by_class.items() if curves[0, 0] >= 0},
+    )
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values[values >= 0].mean()) if (values >= 0).any() else None
+
+
+def _annotation(row: Row, kind: str) -> Row:
+    annotation = {key: value for key, value in row.items() if key != "segmentation"}
+    if kind == "segm":
+        # An object with only a box becomes a region to ignore: a mask there is neither right nor wrong.
+        x, y, width, height = row["bbox"]
+        annotation["segmentation"] = row["segmentation"] or [[x, y, x + width, y, x + width, y + height, x, y + height]]
+        annotation["iscrowd"] = int(row["iscrowd"] or not row["segmentation"])
+    return annotation
+
+
+def _result(row: Row, kind: str) -> Row | None:
+    """As pycocotools' `loadRes` completes it: the area is the box's where the row has one, else the mask's."""
+    if kind == "segm" and "segmentation" not in row:
+        return None
+    if "bbox" in row:
+        box, area = row["bbox"], row["bbox"][2] * row["bbox"][3]
+    else:
+        box, area = coco_mask.toBbox(row["segmentation"]).tolist(), float(coco_mask.area(row["segmentation"]))
+    result = {key: row[key] for key in ("image_id", "category_id", "score")} | {"bbox": box, "area": area, "iscrowd": 0}
+    return result | ({"segmentation": row["segmentation"]} if kind == "segm" else {})
+
+
+def _accumulate(
+    truth: Truth, images: list[int], annotations: list[Row], results: list[Row], kind: str, engine: Engine
+) -> tuple[np.ndarray, np.ndarray]:
+    def index(rows: list[Row]) -> Any:
+        content = {
+            "images": [{"id": i + 1, "height": truth.sizes[i][0], "width": truth.sizes[i][1]} for i in images],
+            "categories": [{"id": label + 1, "name": str(label)} for label in range(len(truth.classes))],
+            "annotations": [
+                row | {"id": number, "image_id": row["image_id"] + 1, "category_id": row["category_id"] + 1}
+                for number, row in enumerate(rows, 1)
+            ],
+        }
+        if engine == "hotcoco":
+            return hotcoco.COCO(content)
+        dataset = coco.COCO()
+        dataset.dataset = content
+        dataset.createIndex()
+        return dataset
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        run = (hotcoco.COCOeval if engine == "hotcoco" else cocoeval.COCOeval)(index(annotations), index(results), kind)
+        run.params.maxDets = [1, 10, truth.max_detections]
+        run.evaluate()
+        run.accumulate()
+    accumulated: Any = run.eval
+    return np.asarray(accumulated["precision"]), np.asarray(accumulated["recall"])

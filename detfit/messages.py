@@ -1,0 +1,43 @@
+"""What a command tells its user while it runs."""
+
+import logging
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+
+from tqdm import tqdm
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+logger = logging.getLogger("detfit")
+logger.addHandler(_AboveProgressBar())
+logger.setLevel(logging.INFO)
+logger.propagate = False
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a class or file name cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """`a, b, c and 4 more`."""
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns, the first to the left and the others to the right."""
+    cells = [[printable(str(cell).replace("\n", " ")) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+
+
+def command_line(*arguments: str) -> str:
+    """A detfit command that can be pasted into a shell, whatever its paths contain."""
+    return shlex.join(["python", "-m", "detfit", *arguments])

@@ -1,0 +1,1 @@
+"""The `Detector` interface, backbones, and one adapter for each family of models."""

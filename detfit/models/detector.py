@@ -1,0 +1,77 @@
+"""The interface between a model and the rest of detfit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from detfit.structures import PAD_MULTIPLE, Batch, Instances
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class ClassRows(NamedTuple):
+    """The first axis of a tensor that depends on the classes: `before` rows, `each` for every class, then `after`."""
+
+    before: int = 0
+    each: int = 1
+    after: int = 0
+
+
+class Detector(nn.Module, ABC):
+    """A detection or instance-segmentation model. It owns its pixel normalisation, label offsets and box format.
+
+    Both methods are called under autocast; geometry belongs inside `float32(...)`. A model never communicates with
+    other ranks. If it has a `backbone` attribute, `backbone.freeze` and `optim.backbone_lr_scale` apply to that.
+    """
+
+    pad_multiple: int = PAD_MULTIPLE
+
+    @abstractmethod
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Named terms whose sum is minimised: (B,) values, one for each image, or their mean.
+
+        The keys are the same for every batch, also one without objects. Random draws come from `batch.seeds`.
+        """
+
+    @abstractmethod
+    def predict(self, batch: Batch) -> list[Instances]:
+        """Each image's detections, with scores, in pixels of the resized image."""
+
+    def class_rows(self) -> dict[str, ClassRows]:
+        """The entries of the state dict whose rows are classes, so that known classes can be carried over by name."""
+        return {}
+
+    def train(self, mode: bool = True) -> Self:
+        """Batch statistics would tie an image's loss to whichever images share its rank, so they are never used."""
+        super().train(mode)
+        for module in self.modules():
+            if isinstance(module, BATCH_NORMS):
+                module.eval()
+        return self
+
+
+def float32(device: torch.device) -> torch.autocast:
+    """Suspend autocast. In bf16, coordinates past 1024 snap to multiples of 8 pixels."""
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
+class PixelNorm(nn.Module):
+    """uint8 images to normalised floats, with zeros in the padding."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(list(mean)).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(list(std)).view(3, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor, sizes: Sequence[tuple[int, int]] = ()) -> Tensor:
+        pixels = (images - self.mean) / self.std
+        for position, (height, width) in enumerate(sizes):
+            pixels[position, :, height:] = 0
+            pixels[position, :, :, width:] = 0
+        return pixels

@@ -1,0 +1,97 @@
+"""The R-CNN detector: backbone, feature pyramid, proposals, heads."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import FeaturePyramidNetwork
+from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
+
+from detfit.config.schema import RcnnModel
+from detfit.models.backbones import Backbone, feature_maps
+from detfit.models.detector import ClassRows, Detector, PixelNorm
+from detfit.models.norms import group_norm
+from detfit.models.rcnn.geometry import LossTerm
+from detfit.models.rcnn.heads import RegionHeads, assign_regions
+from detfit.models.rcnn.proposals import AnchorScores, ProposalNetwork, Proposals
+from detfit.structures import Batch, Instances
+
+
+class Rcnn(Detector):
+    """Layers run under autocast and their outputs are cast to float32 at once, so all geometry is float32."""
+
+    def __init__(self, backbone: Backbone, class_count: int, max_detections: int, config: RcnnModel) -> None:
+        super().__init__()
+        norm = group_norm if config.norm == "group" else nn.BatchNorm2d
+        strides = list(backbone.strides)
+        anchor_sides = [config.anchor_scale * stride for stride in [*strides, 2 * strides[-1]]]
+        self.pixel_norm = PixelNorm(backbone.mean, backbone.std)
+        self.backbone = backbone
+        self.fpn = FeaturePyramidNetwork(list(backbone.channels), config.fpn_channels, LastLevelMaxPool(), norm)
+        self.rpn = ProposalNetwork(config.fpn_channels, anchor_sides, config.rpn_convs, config.anchors_per_image)
+        self.roi_heads = RegionHeads(config, strides, class_count, norm)
+        self.config, self.max_detections = config, max_detections
+        self.pad_multiple = max(self.pad_multiple, strides[-1])
+        # Crowded images need more proposals than detections.
+        self.train_proposals = max(config.proposals, 2 * max_detections)
+        self.test_proposals = max(config.test_proposals, 2 * max_detections)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        features, scores = self.features(self.pixel_norm(batch.images, batch.sizes))
+        proposals = self._proposals(scores, self._sizes(batch), self.train_proposals)
+        regions = [
+            assign_regions(found, target, seed, self.config.rois_per_image)
+            for found, target, seed in zip(proposals, batch.targets, batch.seeds, strict=True)
+        ]
+        terms = self.rpn.losses(scores, batch) | self.roi_heads.box_losses(features, regions)
+        if self.config.masks:
+            terms["mask"] = self.roi_heads.mask_loss(features, regions, batch.targets)
+        return {name: self.normalise(term) for name, term in terms.items()}
+
+    def normalise(self, term: LossTerm) -> Tensor:
+        """By each image's own count. A count over the batch would change with the way a step is shared out."""
+        return term.sums / term.counts.clamp(min=1)
+
+    def predict(self, batch: Batch) -> list[Instances]:
+        return self.detect(self.pixel_norm(batch.images, batch.sizes), self._sizes(batch))
+
+    def detect(self, pixels: Tensor, sizes: list[Tensor]) -> list[Instances]:
+        features, scores = self.features(pixels)
+        proposals = [found.boxes for found in self._proposals(scores, sizes, self.test_proposals)]
+        logits, deltas = (_by_image(output, proposals) for output in self.roi_heads.score_boxes(features, proposals))
+        found = [
+            self.roi_heads.detections(*inputs, most=self.max_detections)
+            for inputs in zip(proposals, logits, deltas, sizes, strict=True)
+        ]
+        if not self.config.masks:
+            return found
+        boxes = [item.boxes for item in found]
+        masks = self.roi_heads.mask_logits(features, boxes, torch.cat([item.labels for item in found]) + 1).sigmoid()
+        return [
+            replace(item, masks=own, mask_regions=item.boxes)
+            for item, own in zip(found, _by_image(masks, boxes), strict=True)
+        ]
+
+    def features(self, pixels: Tensor) -> tuple[list[Tensor], AnchorScores]:
+        maps = feature_maps(self.backbone, pixels)
+        features = list(self.fpn({str(level): item for level, item in enumerate(maps)}).values())
+        return features, self.rpn(pixels, features)
+
+    def class_rows(self) -> dict[str, ClassRows]:
+        layers = {"box_predictor.cls_score": 1, "box_predictor.bbox_pred": 4, "mask_predictor.mask_fcn_logits": 1}
+        return {
+            f"roi_heads.{layer}.{tensor}": ClassRows(before=rows, each=rows)
+            for layer, rows in layers.items()
+            for tensor in ("weight", "bias")
+        }
+
+    def _proposals(self, scores: AnchorScores, sizes: list[Tensor], count: int) -> list[Proposals]:
+        return [self.rpn.propose(scores, image, size, count) for image, size in enumerate(sizes)]
+
+    @staticmethod
+    def _sizes(batch: Batch) -> list[Tensor]:
+        return list(torch.tensor(batch.sizes, dtype=torch.float32).to(batch.images.device, non_blocking=True))
+
+
+def _by_image(values: Tensor, groups: list[Tensor]) -> list[Tensor]:
+    return [values] if len(groups) == 1 else list(values.split([len(group) for group in groups]))

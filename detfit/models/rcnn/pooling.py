@@ -1,0 +1,47 @@
+"""Cutting regions out of feature maps and out of masks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchvision.ops import roi_align
+
+from detfit.models.rcnn.geometry import image_numbers
+
+_STRIDE_PER_SIDE = 16 / 224  # the FPN paper reads a 224-pixel box at stride 16
+
+
+def pool(features: Sequence[Tensor], strides: Sequence[int], boxes: list[Tensor], side: int, aligned: bool) -> Tensor:
+    """(R, C, side, side) float32 for all images' boxes, each from the pyramid level that suits its size."""
+    joined = torch.cat(boxes)
+    regions = torch.cat([image_numbers(boxes)[:, None].to(joined.dtype), joined], dim=1)
+    wanted = ((joined[:, 2] - joined[:, 0]) * (joined[:, 3] - joined[:, 1])).sqrt() * _STRIDE_PER_SIDE
+    levels = torch.zeros_like(wanted)
+    for stride in strides[1:]:
+        levels = levels + (wanted >= stride - 1e-5).to(wanted.dtype)
+    rows = [torch.nonzero(levels == level)[:, 0] for level in range(len(strides))]
+    pooled = [
+        roi_align(maps.float(), regions[chosen], side, 1 / stride, sampling_ratio=2, aligned=aligned)
+        for maps, stride, chosen in zip(features, strides, rows, strict=False)
+    ]
+    return torch.cat(pooled)[torch.cat(rows).argsort()]
+
+
+def mask_targets(masks: Tensor, objects: Tensor, boxes: Tensor, side: int) -> Tensor:
+    """(R, side, side): `masks[objects[r]]` sampled bilinearly on a grid over `boxes[r]`.
+
+    Reads four pixels a point from the uint8 masks, where torchvision first converts whole masks to float.
+    """
+    steps = (torch.arange(side, device=boxes.device) + 0.5) / side
+
+    def neighbours(start: Tensor, end: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
+        points = (start[:, None] + steps * (end - start)[:, None] - 0.5).clamp(0, length - 1)
+        low = points.floor()
+        return [(low.long(), 1 - (points - low)), ((low.long() + 1).clamp(max=length - 1), points - low)]
+
+    result = boxes.new_zeros((len(boxes), side, side))
+    for rows, row_weights in neighbours(boxes[:, 1], boxes[:, 3], masks.shape[1]):
+        for columns, column_weights in neighbours(boxes[:, 0], boxes[:, 2], masks.shape[2]):
+            pixels = masks[objects[:, None, None], rows[:, :, None], columns[:, None, :]]
+            result += pixels * row_weights[:, :, None] * column_weights[:, None, :]
+    return result

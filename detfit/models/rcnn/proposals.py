@@ -1,0 +1,89 @@
+"""The region proposal network."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.rpn import RPNHead
+from torchvision.ops import nms
+
+from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, image_numbers, match, sample
+from detfit.structures import Batch
+
+_ASPECT_RATIOS = (0.5, 1.0, 2.0)
+_NMS_THRESHOLD = 0.7
+_CODER = BoxCoder(1.0, 1.0)
+
+
+class AnchorScores(NamedTuple):
+    anchors: Tensor  # (A, 4)
+    logits: Tensor  # (B, A)
+    deltas: Tensor  # (B, A, 4)
+    level_sizes: list[int]
+
+
+class Proposals(NamedTuple):
+    boxes: Tensor
+    anchors: Tensor  # the anchor that each came from
+
+
+class ProposalNetwork(nn.Module):
+    def __init__(self, channels: int, anchor_sides: Sequence[float], convs: int, anchors_per_image: int) -> None:
+        super().__init__()
+        self.head = RPNHead(channels, len(_ASPECT_RATIOS), conv_depth=convs)
+        self.anchor_generator = AnchorGenerator(
+            [(side,) for side in anchor_sides], [_ASPECT_RATIOS] * len(anchor_sides)
+        )
+        self.anchors_per_image = anchors_per_image
+
+    def forward(self, pixels: Tensor, features: list[Tensor]) -> AnchorScores:
+        logit_maps, delta_maps = ([item.float() for item in maps] for maps in self.head(features))
+        # torchvision makes anchors in the dtype of the maps it is shown, so it is shown float32 ones.
+        (anchors,) = self.anchor_generator(ImageList(pixels, [pixels.shape[-2:]]), logit_maps)
+        logits = [item.permute(0, 2, 3, 1).flatten(1) for item in logit_maps]
+        deltas = [item.permute(0, 2, 3, 1).reshape(item.shape[0], -1, 4) for item in delta_maps]
+        return AnchorScores(anchors, torch.cat(logits, 1), torch.cat(deltas, 1), [item.shape[1] for item in logits])
+
+    def propose(self, scores: AnchorScores, image: int, size: Tensor, count: int) -> Proposals:
+        """One image's best `count` boxes, after NMS within each pyramid level."""
+        logits, deltas = scores.logits[image].detach(), scores.deltas[image].detach()
+        kept_boxes, kept_anchors, start = [], [], 0
+        for level_size in scores.level_sizes:
+            anchors = start + best(logits[start : start + level_size], count)
+            boxes = clip(_CODER.decode(deltas[anchors], scores.anchors[anchors]), size)
+            visible = has_area(boxes, 1e-3)
+            boxes, anchors = boxes[visible], anchors[visible]
+            keep = nms(boxes, logits[anchors], _NMS_THRESHOLD)
+            kept_boxes.append(boxes[keep])
+            kept_anchors.append(anchors[keep])
+            start = start + level_size
+        boxes, anchors = torch.cat(kept_boxes), torch.cat(kept_anchors)
+        keep = best(logits[anchors], count)
+        return Proposals(boxes[keep], anchors[keep])
+
+    def losses(self, scores: AnchorScores, batch: Batch) -> dict[str, LossTerm]:
+        identities = torch.arange(len(scores.anchors), device=scores.anchors.device)
+        chosen, positives, wanted = [], [], []
+        for target, seed in zip(batch.targets, batch.seeds, strict=True):
+            matches = match(target.boxes, scores.anchors, low=0.3, high=0.7, rescue=True)
+            rows = sample(matches, identities, seed, self.anchors_per_image, positive_share=0.5)
+            anchors = scores.anchors[rows]
+            chosen.append(rows)
+            positives.append(matches.positive[rows])
+            wanted.append(_CODER.encode(target.boxes[matches.truth[rows]] if len(target) else anchors, anchors))
+        images, rows, positive = image_numbers(chosen), torch.cat(chosen), torch.cat(positives).float()
+        objectness = F.binary_cross_entropy_with_logits(scores.logits[images, rows], positive, reduction="none")
+        box = F.smooth_l1_loss(scores.deltas[images, rows], torch.cat(wanted), beta=1 / 9, reduction="none").sum(dim=1)
+        return {
+            "rpn_objectness": LossTerm.of(objectness, images, len(batch)),
+            "rpn_box": LossTerm.of(box * positive, images, len(batch)),
+        }
+
+
+def best(scores: Tensor, count: int) -> Tensor:
+    """The positions of the highest scores. Ties, which bf16 makes common, go to the first."""
+    return scores.argsort(descending=True, stable=True)[:count]

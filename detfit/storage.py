@@ -1,0 +1,78 @@
+"""Writing files so that a kill or a full disk never costs the version before."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from detfit.errors import UserError
+
+PARTIAL_SUFFIX = ".partial"
+OUTPUT_MARKER = ".detfit"  # in every output folder; it is also the lock
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, sync, then rename. The system's temp folder would not do: a move from it may be a copy."""
+    partial = _partial(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        _publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def atomic_link(source: Path, path: Path) -> None:
+    """Give `source` a second name, or copy it on a file system without hard links."""
+    partial = _partial(path)
+    try:
+        partial.hardlink_to(source)
+        _publish(partial, path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        atomic_copy(source, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def atomic_copy(source: Path, path: Path) -> None:
+    with source.open("rb") as original, atomic_write(path) as copy:
+        shutil.copyfileobj(original, copy)
+
+
+def write_json(path: Path, value: object, indent: int | None = 2) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n")
+
+
+def make_folder(path: Path, key: str) -> None:
+    """Create the output folder that the setting `key` names."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create {path}: {error.strerror}. Set {key} to a place you can write to.") from error
+    if not os.access(path, os.W_OK):
+        raise UserError(f"Cannot write to {path}. Set {key} to a place you can write to.")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "detfit"
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+
+
+def _publish(partial: Path, path: Path) -> None:
+    partial.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

@@ -1,0 +1,53 @@
+"""Parameter groups, and the learning rate as a function of the step. There is no scheduler state to restore."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from detfit.config.schema import Optim
+from detfit.models.detector import Detector
+from detfit.training.freezing import stage_numbers
+
+_EMBEDDINGS = ("pos_embed", "position_embeddings", "cls_token", "reg_token", "relative_position_bias")
+
+
+def build_optimizer(model: Detector, config: Optim) -> torch.optim.Optimizer:
+    scales = _backbone_scales(model, config)
+    groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            decays = parameter.ndim > 1 and not any(word in name for word in _EMBEDDINGS)  # norms and biases are 1-D
+            groups[scales.get(parameter, 1.0), config.weight_decay * decays].append(parameter)
+    settings = [
+        {"params": members, "lr_scale": scale, "weight_decay": decay} for (scale, decay), members in groups.items()
+    ]
+    if config.name == "sgd":  # fused SGD cannot take in a parameter that thaws later
+        return torch.optim.SGD(settings, config.lr, config.momentum)
+    return torch.optim.AdamW(settings, config.lr, (config.momentum, 0.999), fused=True)
+
+
+def lr_factor(config: Optim, step: int, total_steps: int) -> float:
+    """Linear warm-up, then a cosine down to `final_lr_scale`."""
+    warmup = min(config.warmup_steps, total_steps // 10)
+    if step < warmup:
+        return (step + 1) / (warmup + 1)
+    cosine = (1 + math.cos(math.pi * (step - warmup) / max(1, total_steps - warmup))) / 2
+    return config.final_lr_scale + (1 - config.final_lr_scale) * cosine
+
+
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]
+
+
+def _backbone_scales(model: Detector, config: Optim) -> dict[nn.Parameter, float]:
+    backbone = getattr(model, "backbone", None)
+    if backbone is None:
+        return {}
+    if config.layer_decay == 1:
+        return dict.fromkeys(backbone.parameters(), config.backbone_lr_scale)
+    stages = stage_numbers(backbone, "optim.layer_decay")
+    last = max(stages.values())
+    return {parameter: config.backbone_lr_scale * config.layer_decay ** (last - n) for parameter, n in stages.items()}
