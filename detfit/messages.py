@@ -1,11 +1,14 @@
 """What a command tells its user while it runs."""
 
 import logging
+import math
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
 from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES_IN_A_LOG = 15
 
 
 class _AboveProgressBar(logging.Handler):
@@ -18,6 +21,14 @@ logger = logging.getLogger("detfit")
 logger.addHandler(_AboveProgressBar())
 logger.setLevel(logging.INFO)
 logger.propagate = False
+
+
+def progress_bar(description: str, total: int, unit: str, initial: int = 0, shown: bool = True) -> tqdm:
+    interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES_IN_A_LOG
+    return tqdm(
+        desc=description, total=total, initial=initial, unit=unit, disable=not shown,
+        mininterval=interval, maxinterval=math.inf, smoothing=0.05, dynamic_ncols=True,
+    )  # fmt: skip
 
 
 def printable(text: str) -> str:

@@ -62,7 +62,8 @@ def make_folder(path: Path, key: str) -> None:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "detfit"
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "detfit"
+    return Path(os.environ.get("DETFIT_CACHE") or default)
 
 
 def _partial(path: Path) -> Path:

@@ -14,6 +14,7 @@ box_convs: 0
 box_layers: [1024, 1024]
 mask_channels: 256
 mask_convs: 4
+mask_samples: 2         # RoIAlign points along each side of a cell
 mask_rois_per_image: 128
 score_threshold: 0.05
 nms_threshold: 0.5

@@ -12,4 +12,5 @@ rois_per_image: 64
 box_layers: [256, 256]
 mask_channels: 64
 mask_convs: 3
-mask_rois_per_image: 16
+mask_samples: 1
+mask_rois_per_image: 12

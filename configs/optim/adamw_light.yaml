@@ -3,5 +3,6 @@ defaults:
   - adamw
   - _self_
 
-lr: 1.0e-3
+lr: 2.0e-3
+backbone_lr_scale: 0.15
 warmup_steps: 50

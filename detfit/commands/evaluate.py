@@ -21,14 +21,13 @@ from detfit.distributed.rank import Seat
 from detfit.distributed.topology import find_topology
 from detfit.errors import StoppedError, UserError
 from detfit.evaluation.scoring import FIGURES
-from detfit.messages import listing, logger, table
+from detfit.messages import listing, logger, progress_bar, table
 from detfit.models.build import resize_for
 from detfit.models.pretrained import matching_classes
 from detfit.storage import write_json
 from detfit.training.joining import require_same_request
 from detfit.training.loaders import ValidationLoader
 from detfit.training.precision import configure_kernels, resolve_precision
-from detfit.training.progress import progress_bar
 from detfit.training.validation import Evaluation, Validation
 
 _OUTPUTS = ("metrics.json", "predictions.json")

@@ -13,10 +13,12 @@ from detfit.messages import command_line, logger
 from detfit.training.fit import fit
 from detfit.training.job import Job, TrainResult, monitored_key
 from detfit.training.joining import require_same_request, share_job
+from detfit.training.precision import limit_kernel_caches
 from detfit.training.prepare import prepare
 
 
 def run(request: Request) -> TrainResult:
+    limit_kernel_caches()
     topology = find_topology(request.config.trainer)
     with ExitStack() as held:
         if topology.launcher is None:

@@ -41,7 +41,7 @@ def inherit(request: Request, stored: Mapping[str, Any], stored_typed_keys: Sequ
     # The stored folder of user code joins the import path only on the user's word.
     trusted = request.config.trust_code
     merged["config_dir"] = request.config.config_dir or (kept.get("config_dir") if trusted else None)
-    values = {"callbacks": {}} | _nest(merged)
+    values: dict[str, Any] = {"callbacks": {}} | _nest(merged)
     foreign = targets_in(values) - targets_in(request.config.plain())
     if foreign and not trusted:
         folder = ["--config-dir", request.config.config_dir] if request.config.config_dir else []

@@ -161,6 +161,7 @@ class RcnnModel(ImageRule):
     box_layers: Annotated[list[Count], Field(min_length=1)]
     mask_channels: Count
     mask_convs: Count
+    mask_samples: Count
     mask_rois_per_image: Count
     score_threshold: Share
     nms_threshold: Share

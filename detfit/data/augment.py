@@ -37,7 +37,7 @@ class View:
     @classmethod
     def draw(cls, original: Size, resize: Resize, config: Augment, random: np.random.Generator) -> "View":
         resized = resize.resized(original, random.uniform(*config.scale))
-        limit = resize.resized(original) if resize.rule == "shortest" else (resize.size, resize.size)
+        limit = resize.resized(original)
         size = min(resized[0], limit[0]), min(resized[1], limit[1])
         top, left = (int(random.integers(whole - part + 1)) for whole, part in zip(resized, size, strict=True))
         flip = random.random() < config.flip

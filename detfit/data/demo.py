@@ -14,6 +14,7 @@ from detfit.storage import cache_folder
 
 _CATEGORIES = {2: "disc", 5: "square", 9: "triangle"}
 _CORNERS = {"disc": 32, "square": 4, "triangle": 3}
+_TINTS = {"disc": (160, 50, 50), "square": (50, 160, 50), "triangle": (50, 50, 160)}
 _SIZES = ((128, 160), (160, 128), (160, 160))
 _EMPTY_EVERY = 8
 
@@ -24,7 +25,7 @@ def demo_root() -> Path:
     if not root.exists():
         root.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=root.parent))
-        write_shapes(draft, train=96, val=32)
+        write_shapes(draft, train=56, val=24)
         try:
             draft.rename(root)
         except OSError:  # another process was first
@@ -59,12 +60,13 @@ def _draw(random: np.random.Generator, object_count: int) -> tuple[Image.Image, 
     owners = Image.new("L", (width, height))
     category_ids = random.choice(list(_CATEGORIES), object_count).tolist()
     for number, category_id in enumerate(category_ids, 1):
-        radius = random.uniform(16, 34)
+        radius = random.uniform(18, 38)
         centre = (random.uniform(radius, width - radius), random.uniform(radius, height - radius), radius)
         corners = _CORNERS[_CATEGORIES[category_id]]
         ImageDraw.Draw(owners).regular_polygon(centre, corners, rotation=random.uniform(-20, 20), fill=number)
     owner = np.asarray(owners)
-    colours = np.vstack([random.uniform(10, 70, (1, 3)), random.uniform(90, 255, (object_count, 3))])
+    tints = np.array([(0, 0, 0), *(_TINTS[_CATEGORIES[category_id]] for category_id in category_ids)])
+    colours = tints + random.uniform(10, 90, tints.shape)
     pixels = colours[owner] + random.normal(0, 6, (height, width, 3))
 
     objects = []

@@ -178,5 +178,5 @@ class Split:
         digest = hashlib.sha256(json.dumps([names, [source.weight for source in self.sources]]).encode())
         for column in (self.images.sizes, self.images.sources, *vars(self.objects).values()):
             for array in (column.values, column.offsets) if isinstance(column, Ragged) else (column,):
-                digest.update(np.ascontiguousarray(array))
+                digest.update(np.ascontiguousarray(array).reshape(-1).data)
         return digest.hexdigest()[:16]

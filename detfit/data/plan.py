@@ -12,6 +12,8 @@ import numpy as np
 
 from detfit.data.index import Split
 
+_SHAPES_PER_OCTAVE = 2
+
 
 class Stream(enum.IntEnum):
     """Independent sources of randomness, so that changing one kind of draw leaves the others as they were."""
@@ -70,14 +72,16 @@ class StepPlan:
         return self._cached[1][start : start + self._batch_size].tolist()
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
-        """Shuffled so that a step's images are all wide or all tall where possible, which saves padding."""
+        """Shuffled so that a step's images have about the same shape, which saves padding."""
         random = generator(self._seed, Stream.EPOCH_ORDER, epoch)
         drawn = [self._draw(source, count, epoch) for source, count in enumerate(images_per_epoch(self._split))]
         order = random.permutation(np.concatenate(drawn))
         in_full_steps = len(order) - len(order) % self._batch_size
         full, rest = order[:in_full_steps], order[in_full_steps:]
         heights, widths = self._split.images.sizes[full].T
-        steps = full[np.argsort(widths > heights, kind="stable")].reshape(-1, self._batch_size)
+        steps = full[np.argsort(np.rint(_SHAPES_PER_OCTAVE * np.log2(widths / heights)), kind="stable")].reshape(
+            -1, self._batch_size
+        )
         return np.concatenate([random.permutation(steps).ravel(), rest])
 
     def _draw(self, source: int, count: int, epoch: int) -> np.ndarray:

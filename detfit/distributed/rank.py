@@ -19,6 +19,7 @@ from detfit.errors import DetfitError, StoppedError, UserError
 from detfit.messages import logger
 
 _FAILURE_KEY = "failure"
+_FRAMES_SHOWN = 15  # the outer ones are all Lightning's
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ def seated(seat: Seat, store: dist.Store) -> Iterator[None]:
 def as_failure(error: BaseException, seat: Seat) -> DetfitError:
     if isinstance(error, DetfitError):
         return error
-    return DetfitError(f"Rank {seat.rank.number} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    return DetfitError(
+        f"Rank {seat.rank.number} failed:\n{''.join(traceback.format_exception(error, limit=-_FRAMES_SHOWN)).rstrip()}"
+    )
 
 
 def claim_failure(store: dist.Store, failure: DetfitError) -> bool | None:

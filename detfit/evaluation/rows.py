@@ -36,14 +36,15 @@ def mask_rle(probabilities: np.ndarray, region: np.ndarray, size: Size) -> dict[
     Only the pixels that can be on are computed.
     """
     on = probabilities > 0.5
-    top, rows = _stretch(probabilities, on.any(axis=1), region[1], region[3], size[0])
-    left, columns = _stretch(np.ascontiguousarray(rows.T), on.any(axis=0), region[0], region[2], size[1])
+    top, rows = _stretch(probabilities, np.flatnonzero(on.any(axis=1)), region[1], region[3], size[0])
+    left, columns = _stretch(
+        np.ascontiguousarray(rows.T), np.flatnonzero(on.any(axis=0)), region[0], region[2], size[1]
+    )
     return _encode(columns > 0.5, top, left, size)
 
 
-def _stretch(values: np.ndarray, on: np.ndarray, start: float, end: float, length: int) -> tuple[int, np.ndarray]:
-    """Resample the first axis linearly onto the pixels near the cells that are `on`. Also gives the first pixel."""
-    cells = np.flatnonzero(on)
+def _stretch(values: np.ndarray, cells: np.ndarray, start: float, end: float, length: int) -> tuple[int, np.ndarray]:
+    """Resample the first axis linearly onto the pixels near `cells`. Also gives the first pixel."""
     if not len(cells) or not end > start:
         return 0, values[:0]
     cell = (end - start) / len(values)

@@ -34,6 +34,11 @@ class Backbone(nn.Module):
     stages: Sequence[nn.Module]
 
 
+def channels_last(module: Any) -> Any:
+    """The layout in which convolutions are fastest, on CPUs and on tensor cores."""
+    return module.to(memory_format=torch.channels_last)
+
+
 def feature_maps(backbone: nn.Module, pixels: Tensor) -> list[Tensor]:
     maps = backbone(pixels)
     return [maps] if isinstance(maps, Tensor) else list(maps.values() if isinstance(maps, Mapping) else maps)
@@ -83,10 +88,10 @@ class TimmPyramid(Backbone):
 
     def __init__(self, body: Any) -> None:
         super().__init__()
-        self.body = body
+        self.body = channels_last(body)
         levels = body.feature_info.get_dicts()
         self._first = next(number for number, level in enumerate(levels) if level["reduction"] >= _FINEST_STRIDE)
-        self._channels_last = "NHWC" in str(getattr(body, "output_fmt", ""))
+        self._returns_nhwc = "NHWC" in str(getattr(body, "output_fmt", ""))
         self.channels = [level["num_chs"] for level in levels[self._first :]]
         self.strides = [level["reduction"] for level in levels[self._first :]]
         self.mean, self.std = body.pretrained_cfg["mean"], body.pretrained_cfg["std"]
@@ -94,7 +99,7 @@ class TimmPyramid(Backbone):
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         maps = self.body(pixels)[self._first :]
-        return [item.permute(0, 3, 1, 2) for item in maps] if self._channels_last else maps
+        return [item.permute(0, 3, 1, 2) for item in maps] if self._returns_nhwc else maps
 
     @property
     def stages(self) -> list[nn.Module]:  # type: ignore[override]

@@ -35,9 +35,9 @@ def _has_statistics(norm: nn.Module) -> bool:
 
 def _as_group_norm(norm: nn.Module, channels: int) -> nn.GroupNorm:
     replacement = group_norm(channels)
-    if hasattr(norm, "act"):  # timm fuses the activation into the layer
+    if isinstance(activation := getattr(norm, "act", None), nn.Module):  # timm fuses the activation into the layer
         replacement = GroupNormAct(channels, replacement.num_groups)
-        replacement.act = norm.act
+        replacement.act = activation
     if isinstance(norm.weight, Tensor):  # keeps the zero initialisation of residual branches
         replacement.weight.data.copy_(norm.weight.data)
     return replacement

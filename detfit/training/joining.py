@@ -26,16 +26,16 @@ def require_same_request(request: Request) -> None:
 
 def share_job(prepare: Callable[[], Job | TrainResult]) -> Job | TrainResult:
     """Rank 0 prepares the job for all. The others read the dataset themselves, which shows whether they see the same."""
-    prepared = None
+    prepared: Job | TrainResult | None = None
     if collectives.rank() == 0:
         with activity.during("set-up: data and weights", patient=True):
             prepared = prepare()
-    is_job = isinstance(prepared, Job)
     light = replace(prepared, dataset=replace(prepared.dataset, splits={})) if isinstance(prepared, Job) else prepared
-    job, holder = collectives.broadcast((light, lock_holder(prepared.run_dir) if prepared and is_job else ""))
+    job: Job | TrainResult = collectives.broadcast(light)
     if not isinstance(job, Job):
         return job
 
+    holder = collectives.broadcast(lock_holder(job.run_dir))
     deadline = time.monotonic() + _FILE_SYSTEM_LAG_SECONDS
     while lock_holder(job.run_dir) != holder and time.monotonic() < deadline:
         activity.enter("set-up: looking for run_dir")

@@ -6,8 +6,7 @@ from lightning.pytorch import Trainer
 def seek(trainer: Trainer, step: int, epoch: int) -> None:
     """Make `global_step` and `current_epoch` start from these values. Lightning offers no setter for either."""
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
-    trainer.fit_loop.epoch_progress.current.processed = epoch
-    trainer.fit_loop.epoch_progress.current.completed = epoch
+    trainer.fit_loop.epoch_progress.increment_by(epoch)
 
 
 def leave_signals_alone(trainer: Trainer) -> None:

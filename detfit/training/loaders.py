@@ -51,6 +51,10 @@ class DetectionData(LightningDataModule):
     def val_dataloader(self) -> "ValidationLoader":
         return self._validation
 
+    def transfer_batch_to_device(self, batch: Share, device: object, dataloader_idx: int) -> Share:
+        """Micro-batches move one at a time. Lightning would move the whole step at once."""
+        return batch
+
     def teardown(self, stage: str) -> None:
         self._stream.close()
 

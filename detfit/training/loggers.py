@@ -1,7 +1,7 @@
 """The logger and the callbacks that the config names."""
 
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
@@ -9,8 +9,6 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from detfit.config.schema import Config, Target
 from detfit.config.targets import add_to_import_path, check_arguments, instantiate
 from detfit.errors import UserError
-
-T = TypeVar("T")
 
 
 def build_loggers(config: Config, run_dir: Path, first_step: int) -> list[Logger]:
@@ -38,7 +36,7 @@ def check_plugins(config: Config) -> None:
             check_arguments(target)
 
 
-def _checked(built: object, base: type[T], target: Target) -> T:
+def _checked(built: object, base: type, target: Target) -> Any:
     if not isinstance(built, base):
         raise UserError(f"{target.target} is not a Lightning {base.__name__}. Make it a subclass of one.")
     return built

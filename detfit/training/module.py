@@ -130,11 +130,7 @@ class DetectionModule(LightningModule):
         show_to_callbacks(self.trainer, self.figures or {})
         del self._validation
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Micro-batches move one at a time. Lightning would move the whole step at once."""
-        return batch
-
-    def log(self, name: str, value: Any, *_: Any, batch_size: int | None = None, **__: Any) -> None:  # type: ignore[override]
+    def log(self, name: str, value: Any, *_: Any, batch_size: int | None = None, **__: Any) -> None:
         """For callbacks' `self.log`: the same as `detfit.log`, so that `sync_dist` cannot mix names up."""
         metrics.log(name, value, batch_size or 1)
 

@@ -35,6 +35,12 @@ def adjust_loss_scale(state: RunState, overflowed: bool) -> None:
         state.steps_at_loss_scale = 0
 
 
+def limit_kernel_caches() -> None:
+    """oneDNN keeps 1,024 compiled CPU kernels. Detection's varying shapes fill that slowly, which looks like a leak."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+
+
 def configure_kernels(exact: bool) -> None:
     if exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

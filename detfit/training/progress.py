@@ -1,23 +1,13 @@
 """One progress bar for the whole run, with the loss and the time left."""
 
 import math
-import sys
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from tqdm import tqdm
 
+from detfit.messages import progress_bar
 from detfit.training.module import DetectionModule
-
-_SECONDS_BETWEEN_LINES_IN_A_LOG = 15
-
-
-def progress_bar(description: str, total: int, unit: str, initial: int = 0, shown: bool = True) -> tqdm:
-    interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES_IN_A_LOG
-    return tqdm(
-        desc=description, total=total, initial=initial, unit=unit, disable=not shown,
-        mininterval=interval, maxinterval=math.inf, smoothing=0.05, dynamic_ncols=True,
-    )  # fmt: skip
 
 
 class Progress(Callback):
@@ -45,4 +35,5 @@ class Progress(Callback):
         if self._bar is not None:
             self._bar.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()

@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from pathlib import Path
 
 from detfit.data.images import SUFFIXES
@@ -114,7 +115,7 @@ def _closest(written: str, candidates: Iterable[str], own_folders: set[str]) -> 
 
     def likeness(file: str) -> tuple[int, bool, bool]:
         parts = [folded(part) for part in reversed(file.split("/"))]
-        shared_folders = len(os.path.commonprefix([parts[1:], wanted[1:]]))
+        shared_folders = sum(takewhile(bool, map(str.__eq__, parts[1:], wanted[1:])))
         return shared_folders, file.rpartition("/")[0] in own_folders, parts[0] == wanted[0]
 
     ranked = sorted(candidates, key=likeness, reverse=True)

@@ -65,12 +65,12 @@ class RegionHeads(nn.Module):
 
     def score_boxes(self, features: list[Tensor], boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
         """(R, C + 1) class logits and (R, C + 1, 4) box deltas."""
-        logits, deltas = self.box_predictor(self.box_head(self._pool(features, boxes, _BOX_SIDE)))
+        logits, deltas = self.box_predictor(self.box_head(self._pool(features, boxes, _BOX_SIDE, samples=2)))
         return logits.float(), deltas.float().reshape(-1, self.box_predictor.cls_score.out_features, 4)
 
     def mask_logits(self, features: list[Tensor], boxes: list[Tensor], classes: Tensor) -> Tensor:
         """(R, 28, 28), for each box's own class."""
-        logits = self.mask_predictor(self.mask_head(self._pool(features, boxes, _MASK_SIDE)))
+        logits = self.mask_predictor(self.mask_head(self._pool(features, boxes, _MASK_SIDE, self.config.mask_samples)))
         return _for_class(logits, classes).float()
 
     def box_losses(self, features: list[Tensor], regions: list[Regions]) -> dict[str, LossTerm]:
@@ -108,9 +108,9 @@ class RegionHeads(nn.Module):
         keep = batched_nms(boxes, scores, labels, self.config.nms_threshold)[:most]
         return Instances(boxes[keep], labels[keep], scores=scores[keep])
 
-    def _pool(self, features: list[Tensor], boxes: list[Tensor], side: int) -> Tensor:
+    def _pool(self, features: list[Tensor], boxes: list[Tensor], side: int, samples: int) -> Tensor:
         with float32(features[0].device):
-            return pool(features, self.strides, boxes, side, self.config.aligned_rois)
+            return pool(features, self.strides, boxes, side, samples, self.config.aligned_rois)
 
 
 def _for_class(values: Tensor, classes: Tensor) -> Tensor:

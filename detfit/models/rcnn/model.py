@@ -8,7 +8,7 @@ from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from detfit.config.schema import RcnnModel
-from detfit.models.backbones import Backbone, feature_maps
+from detfit.models.backbones import Backbone, channels_last, feature_maps
 from detfit.models.detector import ClassRows, Detector, PixelNorm
 from detfit.models.norms import group_norm
 from detfit.models.rcnn.geometry import LossTerm
@@ -30,6 +30,8 @@ class Rcnn(Detector):
         self.fpn = FeaturePyramidNetwork(list(backbone.channels), config.fpn_channels, LastLevelMaxPool(), norm)
         self.rpn = ProposalNetwork(config.fpn_channels, anchor_sides, config.rpn_convs, config.anchors_per_image)
         self.roi_heads = RegionHeads(config, strides, class_count, norm)
+        for part in (self.fpn, self.rpn, self.roi_heads):
+            channels_last(part)
         self.config, self.max_detections = config, max_detections
         self.pad_multiple = max(self.pad_multiple, strides[-1])
         # Crowded images need more proposals than detections.
@@ -75,7 +77,9 @@ class Rcnn(Detector):
     def features(self, pixels: Tensor) -> tuple[list[Tensor], AnchorScores]:
         maps = feature_maps(self.backbone, pixels)
         features = list(self.fpn({str(level): item for level, item in enumerate(maps)}).values())
-        return features, self.rpn(pixels, features)
+        # RoIAlign wants float32 in the standard layout; converting here does it once for both heads.
+        for_regions = [item.float().contiguous() for item in features[:-1]]
+        return for_regions, self.rpn(pixels, features)
 
     def class_rows(self) -> dict[str, ClassRows]:
         layers = {"box_predictor.cls_score": 1, "box_predictor.bbox_pred": 4, "mask_predictor.mask_fcn_logits": 1}

@@ -11,8 +11,10 @@ from detfit.models.rcnn.geometry import image_numbers
 _STRIDE_PER_SIDE = 16 / 224  # the FPN paper reads a 224-pixel box at stride 16
 
 
-def pool(features: Sequence[Tensor], strides: Sequence[int], boxes: list[Tensor], side: int, aligned: bool) -> Tensor:
-    """(R, C, side, side) float32 for all images' boxes, each from the pyramid level that suits its size."""
+def pool(
+    features: Sequence[Tensor], strides: Sequence[int], boxes: list[Tensor], side: int, samples: int, aligned: bool
+) -> Tensor:
+    """(R, C, side, side) for all images' boxes, each from the pyramid level that suits its size."""
     joined = torch.cat(boxes)
     regions = torch.cat([image_numbers(boxes)[:, None].to(joined.dtype), joined], dim=1)
     wanted = ((joined[:, 2] - joined[:, 0]) * (joined[:, 3] - joined[:, 1])).sqrt() * _STRIDE_PER_SIDE
@@ -21,8 +23,8 @@ def pool(features: Sequence[Tensor], strides: Sequence[int], boxes: list[Tensor]
         levels = levels + (wanted >= stride - 1e-5).to(wanted.dtype)
     rows = [torch.nonzero(levels == level)[:, 0] for level in range(len(strides))]
     pooled = [
-        roi_align(maps.float(), regions[chosen], side, 1 / stride, sampling_ratio=2, aligned=aligned)
-        for maps, stride, chosen in zip(features, strides, rows, strict=False)
+        roi_align(maps, regions[chosen], side, 1 / stride, sampling_ratio=samples, aligned=aligned)
+        for maps, stride, chosen in zip(features, strides, rows, strict=True)
     ]
     return torch.cat(pooled)[torch.cat(rows).argsort()]
 

@@ -1,0 +1,25 @@
+# A CUDA training image. PyPI's torch brings the CUDA libraries; the host provides the driver.
+FROM nvidia/cuda:13.0.1-base-ubuntu24.04
+
+# gcc and Python's headers are for the kernels that torch compiles under exact=true.
+# Ubuntu removes superseded package versions, so pinning them would break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends fonts-dejavu-core gcc python3 python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv \
+    && useradd --create-home --uid 10001 detfit
+ENV PATH=/opt/venv/bin:$PATH
+
+WORKDIR /opt/detfit
+COPY constraints.txt ./
+RUN pip install --no-cache-dir -r constraints.txt
+COPY pyproject.toml README.md ./
+COPY configs configs
+COPY detfit detfit
+RUN pip install --no-cache-dir -c constraints.txt .
+
+USER 10001
+WORKDIR /home/detfit
+ENTRYPOINT ["detfit"]
+CMD ["--help"]

@@ -1,0 +1,83 @@
+"""Pictures of images with their boxes, masks and names."""
+
+import colorsys
+import math
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from detfit.data.masks import polygon_rle, rle_pixels
+from detfit.structures import Instances, Row, Size
+
+_GOLDEN_RATIO = 0.618033988749895
+_MASK_OPACITY = 110
+_LONGEST_CAPTION = 40
+
+
+class Shape(NamedTuple):
+    box: Sequence[float]  # x1 y1 x2 y2
+    label: int
+    score: float | None = None
+    mask: np.ndarray | None = None  # zeros and ones, at any resolution, over the whole image
+
+
+def shapes_of_target(target: Instances) -> list[Shape]:
+    masks = [None] * len(target) if target.masks is None else list(target.masks.numpy())
+    return [
+        Shape(box, label, None, mask)
+        for box, label, mask in zip(target.boxes.tolist(), target.labels.tolist(), masks, strict=True)
+    ]
+
+
+def shapes_of_rows(rows: Iterable[Row], size: Size, scale: float = 1.0) -> Iterable[Shape]:
+    """For rows that still have labels for ids. Lazily, so that one full mask exists at a time."""
+    for row in rows:
+        x, y, width, height = (value * scale for value in row.get("bbox", (0, 0, 0, 0)))
+        stored = row.get("segmentation")
+        mask = rle_pixels(stored if isinstance(stored, dict) else polygon_rle(stored, size)) if stored else None
+        yield Shape((x, y, x + width, y + height), row["category_id"], row.get("score"), mask)
+
+
+def draw(image: Image.Image, shapes: Iterable[Shape], classes: Sequence[str]) -> Image.Image:
+    picture, drawn = image.convert("RGB"), []
+    for shape in shapes:
+        if shape.mask is not None:
+            alpha = Image.fromarray(np.ascontiguousarray(shape.mask) * np.uint8(_MASK_OPACITY)).resize(picture.size)
+            picture.paste(_colour(shape.label), mask=alpha)
+        drawn.append(shape._replace(mask=None))
+    canvas, font = ImageDraw.Draw(picture), _font(max(10, max(picture.size) // 55))
+    for (x1, y1, x2, y2), label, score, _ in reversed(drawn):  # the first, which is the surest, ends up on top
+        canvas.rectangle(
+            (x1, y1, max(x1, x2), max(y1, y2)), outline=_colour(label), width=max(1, max(picture.size) // 400)
+        )
+        caption = " ".join(classes[label].split())[:_LONGEST_CAPTION] + ("" if score is None else f" {score:.2f}")
+        corner = (x1 + 1, max(0, y1 - font.size - 2))
+        canvas.rectangle(canvas.textbbox(corner, caption, font), fill=_colour(label))
+        canvas.text(corner, caption, "black", font)
+    return picture
+
+
+def contact_sheet(pictures: Sequence[Image.Image], columns: int = 4, gap: int = 6) -> Image.Image:
+    width, height = (max(sides) + gap for sides in zip(*(picture.size for picture in pictures), strict=True))
+    sheet = Image.new(
+        "RGB", (min(columns, len(pictures)) * width, math.ceil(len(pictures) / columns) * height), "white"
+    )
+    for number, picture in enumerate(pictures):
+        sheet.paste(picture, (number % columns * width + gap // 2, number // columns * height + gap // 2))
+    return sheet
+
+
+def _colour(label: int) -> tuple[int, int, int]:
+    red, green, blue = colorsys.hsv_to_rgb((0.3 + label * _GOLDEN_RATIO) % 1, 0.65, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+@cache
+def _font(size: int) -> Any:
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", size)  # has more scripts than Pillow's own
+    except OSError:
+        return ImageFont.load_default(size)

@@ -1,0 +1,99 @@
+"""The checks that need every image to be read, which `check` does and `train` does not wait for."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from PIL import Image
+from torchvision.transforms.v2 import functional as F
+
+from detfit.config.schema import Augment
+from detfit.data.augment import flipped_labels
+from detfit.data.batches import TrainingShares
+from detfit.data.dataset import Dataset, source_image
+from detfit.data.drawing import contact_sheet, draw, shapes_of_target
+from detfit.data.images import UnreadableImageError, decode
+from detfit.data.index import Split
+from detfit.data.plan import Sharing, StepPlan, Timeline
+from detfit.data.samples import SampleReader
+from detfit.structures import Resize, Size
+
+_SHEET_IMAGES = 16
+_SHEET_SIDE = 400
+_COCO_AREA_BOUNDS = (32**2, 96**2)
+
+
+def decode_everything(dataset: Dataset, threads: int, on_image: Callable[[], object]) -> Dataset:
+    """The dataset without its unreadable images. Those, and images that leak between splits, join its problems."""
+    splits, digests = {}, {}
+    with ThreadPoolExecutor(threads) as pool:  # Pillow decodes without the GIL
+        for name, split in dataset.splits.items():
+            readable, digests[name] = np.ones(len(split), bool), []
+            for position, result in enumerate(pool.map(partial(_read, split, dataset.apply_exif), range(len(split)))):
+                on_image()
+                if isinstance(result, str):
+                    dataset.problems.add("unreadable_image", f"{split.name(position)} ({result})")
+                    readable[position] = False
+                    continue
+                digests[name].append(result[1])
+                if result[0] != split.size(position):
+                    dataset.problems.add("rescaled_image", split.name(position))
+            splits[name] = split.keep_images(readable)
+    checked = replace(dataset, splits=splits)
+    _find_leaks(checked, digests)
+    return checked
+
+
+def object_sizes(split: Split) -> dict[str, int]:
+    """Counts in COCO's three ranges of area."""
+    ranges = np.digitize(split.objects.areas[~split.objects.crowd], _COCO_AREA_BOUNDS)
+    return dict(zip(("small", "medium", "large"), np.bincount(ranges, minlength=3).tolist(), strict=True))
+
+
+def class_counts(split: Split, classes: tuple[str, ...]) -> dict[str, int]:
+    counts = np.bincount(split.objects.labels[~split.objects.crowd], minlength=len(classes))
+    return dict(zip(classes, counts.tolist(), strict=True))
+
+
+def augmented_sheet(dataset: Dataset, augment: Augment, seed: int) -> Image.Image:
+    """Training samples as the model would get them, with their labels drawn on."""
+    split = next(iter(dataset.splits.values()))
+    masks = bool(split.objects.has_mask.any())
+    reader = SampleReader(split, dataset.apply_exif, masks, flipped_labels(dataset.classes, augment))
+    augment = augment if masks else augment.model_copy(update={"copy_paste": 0.0})
+    plan, sharing = StepPlan(split, seed, _SHEET_IMAGES, Timeline(1, 1)), Sharing(1, 1, whole_passes=False)
+    pictures = []
+    for batch in TrainingShares(reader, plan, sharing, 0, Resize("longest", _SHEET_SIDE), augment, seed)[0].batches:
+        height, width = batch.sizes[0]
+        image = F.to_pil_image(batch.images[0, :, :height, :width])
+        pictures.append(draw(image, shapes_of_target(batch.targets[0]), dataset.classes))
+    return contact_sheet(pictures)
+
+
+def _read(split: Split, apply_exif: bool, position: int) -> tuple[Size, bytes] | str:
+    """The image's size and a digest of its pixels, or why it cannot be read."""
+    try:
+        image = decode(split.path(position), split.size(position), apply_exif)
+    except UnreadableImageError as error:
+        return str(error)
+    return (image.height, image.width), hashlib.sha256(image.tobytes()).digest()
+
+
+def _find_leaks(dataset: Dataset, digests: dict[str, list[bytes]]) -> None:
+    """Equal pixels, or one Roboflow source image. Equal names alone prove nothing: many datasets count from 1.jpg."""
+
+    def marks(name: str, position: int) -> list[object]:
+        file = dataset.splits[name].images.files.string(position)
+        return [digests[name][position], *([source_image(file)] if ".rf." in file else [])]
+
+    if "train" not in dataset.splits:
+        return
+    train = dataset.splits["train"]
+    trained_on = {mark: position for position in range(len(train)) for mark in marks("train", position)}
+    for name, split in dataset.splits.items():
+        for position in range(len(split)) if name != "train" else ():
+            if twins := [trained_on[mark] for mark in marks(name, position) if mark in trained_on]:
+                dataset.problems.add("leaked_image", f"{split.name(position)} = {train.name(twins[0])}")

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# sbatch examples/train.sbatch DATASET RUN_DIR
+# The same script serves every restart, on any number of nodes. RUN_DIR must be on a shared file system.
+#SBATCH --job-name=detfit
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+
+srun --kill-on-bad-exit=1 python -m detfit train +experiment=coco_seg model=mask_rcnn optim=adamw batch_size=16 \
+  "data.root=$1" "run_dir=$2" resume=auto
+status=$?
+
+# 143: two minutes before the time limit the ranks got SIGUSR1, and saved.
+if [ "$status" -eq 143 ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,124 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+from harness import TINY, checkpoint, run
+from tests.helpers import coco, truncate, write_coco
+
+PROJECT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--help"], ["train", "+experiment=coco_seg", "--cfg", "job"], ["train", "--cfg", "+experiment=coco_seg"]],
+)
+def test_help_and_cfg_answer_without_importing_torch(arguments):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "detfit", *arguments], capture_output=True, text=True, check=True
+    )
+    assert " torch\n" not in done.stderr and " yaml\n" in done.stderr
+    assert "+experiment=" in done.stdout if arguments == ["--help"] else yaml.safe_load(done.stdout)["batch_size"] == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        (["+typo=1"], "typo is not a setting"),
+        (["data.root=nowhere"], "does not exist"),
+        (["init_from=none.ckpt"], "is not a file"),
+        (["resume=nowhere"], "does not exist"),
+        (["backbone.freeze=[nothing]"], "matches no parameter"),
+        (["val.monitor=val/segm_map"], "is not a figure"),
+        (["+callbacks.a._target_=no.such.Thing"], "Cannot import no.such.Thing"),
+        (["backbone.name=resnet18.no_such_tag", "backbone.pretrained=true"], "backbone.name"),
+        (["run_dir=/proc/none"], "Set run_dir"),
+    ],
+)
+def test_a_mistake_is_one_message_and_exit_2_before_any_rank_starts(tiny, tmp_path, settings, complaint):
+    output = run(*tiny, "trainer.devices=2", *settings, expect=2).output
+    assert complaint in output and output.count("error: ") == 1
+    assert "Traceback" not in output and "Run folder" not in output
+    assert not (tmp_path / "runs").exists()
+
+
+def test_weights_that_cannot_be_downloaded(tiny, tmp_path):
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    done = subprocess.run(
+        [sys.executable, "-m", "detfit", *tiny, "backbone.pretrained=true"], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert "Cannot download the weights of test_resnet" in done.stderr and "backbone.weights=FILE" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_wheel_trains_on_the_demo_set_from_any_folder(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(PROJECT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "tests"))
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", "dist", source],
+        check=True,
+        capture_output=True,
+    )
+    (wheel,) = (tmp_path / "dist").iterdir()
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+
+    def files(root, pattern):
+        return sorted(path.relative_to(root) for path in root.rglob(pattern))
+
+    assert files(tmp_path / "site/detfit/configs", "*.yaml") == files(PROJECT / "configs", "*.yaml")
+    assert set(files(tmp_path / "site/detfit", "*.py")) >= set(files(PROJECT / "detfit", "*.py"))
+    command = [sys.executable, "-m", "detfit", "train", *TINY, "epochs=1", "run_dir=run", "trainer.accelerator=cpu"]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": "site", "OMP_NUM_THREADS": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "built-in demo set" in done.stderr, done.stderr
+    assert checkpoint(tmp_path / "run")["detfit"]["blueprint"]["category_ids"] == [2, 5, 9]
+
+
+def test_check_counts_decodes_finds_leaks_and_draws(tmp_path):
+    write_coco(tmp_path / "set", coco([{}, {"image_id": 2}, {"image_id": 3}], [{}] * 4), "train/a.json", "train")
+    write_coco(tmp_path / "set", coco(categories=[{"id": 1, "name": "\x1b[2Jcat"}]), "valid/a.json", "valid")
+    truncate(tmp_path / "set/train/3.jpg")
+    output = run("check", "data.root=set", "output=out/report.json").output
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["splits"] == {
+        "train": {"images": 3, "instances": 2, "negatives": 1},
+        "val": {"images": 1, "instances": 1, "negatives": 0},
+    }
+    problems = {problem["kind"]: problem["examples"] for problem in report["problems"]}
+    assert problems["leaked_image"] == ["valid/1.jpg = train/1.jpg"]
+    assert problems["unreadable_image"][0].startswith("train/3.jpg (image file is truncated")
+    assert "\x1b[2J" not in output
+    assert Image.open(tmp_path / "out/report_samples.jpg").width > 1000
+    assert "is not an earlier report" in run("check", "data.root=set", "output=set/train/a.json", expect=2).output
+
+
+def test_eval_takes_a_split_and_never_overwrites(trained, tmp_path):
+    command = ("eval", f"checkpoint={trained}", "run_dir=out")
+    assert "no test split" in run(*command, "split=test", expect=2).output
+    run(*command, "split=train")
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["images"] == 14
+    assert "already holds results" in run(*command, expect=2).output
+    assert "needs either" in run("eval", expect=2).output
+
+
+def test_eval_on_another_dataset_matches_classes_by_name_and_writes_its_ids(trained, tmp_path):
+    categories = [{"id": 70, "name": "triangle"}, {"id": 71, "name": "cat"}]
+    write_coco(
+        tmp_path / "set",
+        annotations=[{"category_id": 70, "image_id": "x"}],
+        images=[{"id": "x"}],
+        categories=categories,
+    )
+    output = run("eval", f"checkpoint={trained}", "data.root=set", "model.score_threshold=0", "run_dir=out").output
+    assert "does not know the classes cat" in output
+    predictions = json.loads((tmp_path / "out/predictions.json").read_text())
+    assert {(row["image_id"], row["category_id"]) for row in predictions} == {("x", 70)}

@@ -1,0 +1,169 @@
+"""Seeded property tests: any input gives a dataset or a clear error, and geometry stays aligned."""
+
+import json
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from pycocotools import mask as coco_mask
+from torchvision.ops import masks_to_boxes
+
+from detfit.config.compose import compose, group_options
+from detfit.data.augment import View, flipped_labels
+from detfit.data.batches import TrainingShares
+from detfit.data.intake import load_dataset
+from detfit.data.masks import checked_rle
+from detfit.data.plan import Sharing, StepPlan, Timeline
+from detfit.data.samples import SampleReader
+from detfit.errors import UserError
+from detfit.structures import Resize
+from tests.data.test_layouts import VOC
+from tests.helpers import coco, load, tiny_config, write_image, write_text
+
+seeded = settings(
+    derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
+)
+DATA = compose([]).config.data
+
+numbers = st.one_of(st.integers(-20, 120), st.floats(-20, 120), st.floats(), st.integers())
+junk = st.recursive(
+    st.one_of(st.none(), st.booleans(), numbers, st.text(max_size=6)),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(["counts", "size", "id"]), inner),
+    max_leaves=8,
+)
+rles = st.fixed_dictionaries(
+    {"size": st.just([80, 100]), "counts": st.text(max_size=12) | st.lists(st.integers(), max_size=4)}
+)
+annotations = st.fixed_dictionaries(
+    {},
+    optional={
+        "bbox": st.lists(numbers, min_size=4, max_size=4),
+        "segmentation": st.lists(st.lists(numbers, max_size=8), max_size=2) | rles,
+        "area": numbers,
+    },
+)
+
+
+def assert_sound_or_refused(files):
+    with tempfile.TemporaryDirectory() as name, suppress(UserError):
+        write_image(Path(name, "images/1.jpg"))
+        for file, content in files.items():
+            write_text(Path(name, file), content)
+        dataset = load_dataset(DATA.model_copy(update={"root": name}), with_validation=False)
+        split = dataset.splits["train"]
+        assert np.isfinite(split.objects.boxes).all() and (split.objects.boxes[:, 2:] > 0).all()
+        target = SampleReader(split, True, masks=True).target(0, View.plain(split.size(0), Resize("longest", 64)))
+        assert (target.boxes[:, 2:] > target.boxes[:, :2]).all() and ((target.boxes >= 0) & (target.boxes <= 64)).all()
+        assert all(0 <= label < len(dataset.classes) for label in target.labels)
+        assert dataset.fingerprint()["train"]["images"] == len(split)
+
+
+@seeded
+@given(st.lists(annotations, max_size=4))
+def test_any_coco_geometry(records):
+    assert_sound_or_refused({"a.json": json.dumps(coco(records))})
+
+
+@seeded
+@given(st.data(), junk)
+def test_any_value_in_any_coco_field(data, value):
+    content = coco([{"segmentation": [[10, 20, 40, 20, 40, 60]]}])
+    record = data.draw(st.sampled_from([content, *(records[0] for records in content.values())]))
+    record[data.draw(st.sampled_from(sorted(record)))] = value
+    assert_sound_or_refused({"a.json": json.dumps(content)})
+
+
+@seeded
+@given(st.lists(st.lists(st.floats(-0.5, 1.5) | st.floats() | st.text(max_size=3), max_size=9), max_size=3))
+def test_any_yolo_rows(rows):
+    text = "\n".join(" ".join(map(str, [0, *row])) for row in rows)
+    assert_sound_or_refused({"labels/1.txt": text, "data.yaml": "train: images\nnames: [cat]"})
+
+
+@seeded
+@given(st.dictionaries(st.sampled_from(["names", "train", "val", "path"]), junk))
+def test_any_yolo_yaml(changes):
+    content = {"names": ["cat"], "train": "images"} | changes
+    assert_sound_or_refused({"labels/1.txt": "0 .5 .5 .2 .2", "data.yaml": json.dumps(content)})
+
+
+@seeded
+@given(
+    st.sampled_from(["100", "80", ">10<", "20.0", "cat", "1.jpg", "utf-8", "<size>", "bndbox"]),
+    numbers | st.text(max_size=8),
+)
+def test_any_voc_text(old, new):
+    text = VOC.format(file="1.jpg", name="cat", encoding="utf-8").replace(
+        old, f">{new}<" if old[0] == ">" else str(new)
+    )
+    assert_sound_or_refused({"Annotations/1.xml": text})
+
+
+@seeded
+@given(st.integers(1, 300), st.integers(1, 300), st.floats(0, 1), st.integers(0, 99))
+def test_every_real_rle_passes_the_check(height, width, density, seed):
+    pixels = np.random.default_rng(seed).random((height, width)) < density**8
+    counts = coco_mask.encode(np.asfortranarray(pixels, np.uint8))["counts"].decode()
+    assert checked_rle(counts, (height, width)) == {"size": [height, width], "counts": counts}
+    assert checked_rle(counts, (height + 1, width)) is None
+
+
+@pytest.fixture(scope="module")
+def painted(tmp_path_factory):
+    """A red polygon and a green RLE rectangle on black, so that the pixels say where each mask belongs."""
+    root = tmp_path_factory.mktemp("painted")
+    images, records = [], []
+    for number, (height, width) in enumerate([(150, 200), (210, 120)], 1):
+        pixels = np.zeros((height, width, 3), np.uint8)
+        pixels[20:70, 10:60, 0] = pixels[85:140, 50:115, 1] = 255
+        Image.fromarray(pixels).save(root / f"{number}.png")
+        rle = {
+            "size": [height, width],
+            "counts": coco_mask.encode(np.asfortranarray(pixels[..., 1] // 255))["counts"].decode(),
+        }
+        images.append({"file_name": f"{number}.png", "height": height, "width": width})
+        records.append({"image_id": number, "bbox": None, "segmentation": [[10, 20, 60, 20, 60, 70, 10, 70]]})
+        records.append({"image_id": number, "bbox": None, "segmentation": rle, "category_id": 2})
+    write_text(
+        root / "a.json", json.dumps(coco(records, images, [{"id": 1, "name": "red"}, {"id": 2, "name": "green"}]))
+    )
+    return load(root).splits["train"]
+
+
+def grown(mask, pixels):
+    return torch.nn.functional.max_pool2d(mask[None].float(), 2 * pixels + 1, 1, pixels)[0] > 0
+
+
+@pytest.mark.parametrize("rule", ["longest", "shortest", "stretch"])
+@pytest.mark.parametrize("preset", group_options("augment"))
+def test_boxes_masks_and_pixels_stay_aligned(painted, preset, rule):
+    plan, augment = StepPlan(painted, 0, 2, Timeline(1, 25)), tiny_config(f"augment={preset}").augment
+    shares = TrainingShares(
+        SampleReader(painted, True, True), plan, Sharing(1, 2, False), 0, Resize(rule, 160), augment, 0
+    )
+    checked = 0
+    for (batch,) in (shares[step].batches for step in range(25)):
+        for image, (height, width), target in zip(batch.images, batch.sizes, batch.targets, strict=True):
+            assert (masks_to_boxes(target.masks) + torch.tensor([0, 0, 1, 1]) - target.boxes).abs().le(1.5).all()
+            for label in (0, 1):
+                coloured = image[label, :height, :width].int() - image[1 - label, :height, :width] > 90
+                masked = target.masks[target.labels == label].any(dim=0).bool()
+                # An object that a crop or a paste leaves less than a pixel of may be dropped.
+                assert not (~grown(~coloured, 1) & ~grown(masked, 1)).any()
+                assert not (~grown(~masked, 1) & ~grown(coloured, 1)).any()
+            checked += len(target)
+    assert checked > 50
+
+
+def test_a_flip_swaps_paired_classes(painted):
+    swapped = flipped_labels(["red", "green"], tiny_config("augment.flip_pairs=[[red,green]]").augment)
+    reader = SampleReader(painted, True, flipped_labels=swapped)
+    plain, mirrored = (reader.target(0, View((150, 200), (150, 200), flip=flip)) for flip in (False, True))
+    assert (plain.labels.tolist(), mirrored.labels.tolist()) == ([0, 1], [1, 0])
+    assert mirrored.boxes[0].tolist() == [140, 20, 190, 70]

@@ -1,0 +1,41 @@
+"""Public datasets as their authors exported them. They are not shipped: DETFIT_TEST_DATA names their folder."""
+
+import json
+
+import pytest
+
+from detfit.data.dataset import source_image
+from harness import TINY, checkpoint, run
+from tests.helpers import load
+
+# Images and instances of each split, less crowd regions and boxes without area.
+COUNTS = {
+    "balloon": {"train": (61, 255), "val": (13, 50)},
+    "coco_tiny": {"train": (50, 465), "val": (50, 377)},
+    "bccd_voc": {"train": (205, 2804), "val": (87, 1137), "test": (72, 945)},
+    "nanoparticles_roboflow": {"train": (93, 9769), "test": (4, 230)},
+    "fruits_labelme2coco": {"train": (18, 165)},
+    "road_signs_yolo": {"train": (22, 31), "val": (22, 27)},
+    "bad_boxes_cvat": {"train": (6, 29)},
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_passes_check_and_trains_from_its_root_alone(real_data, tmp_path, name):
+    run("check", f"data.root={real_data / name}", "output=check.json")
+    report = json.loads((tmp_path / "check.json").read_text())
+    assert {split: (c["images"], c["instances"]) for split, c in report["splits"].items()} == COUNTS[name]
+    assert report["has_masks"] == (name not in ("bccd_voc", "road_signs_yolo"))
+    run(
+        "train", *TINY, f"model.masks={report['has_masks']}", f"data.root={real_data / name}", "epochs=1", "run_dir=run"
+    )
+    assert "val/bbox_ap" in checkpoint(tmp_path / "run")["detfit"]["state"]["last_validation"]
+
+
+def test_no_source_image_lands_on_both_sides_of_the_holdout(real_data):
+    dataset = load(real_data / "nanoparticles_roboflow", with_validation=True)
+    train, val = (
+        {source_image(s.name(p)) for p in range(len(s))} for s in (dataset.splits["train"], dataset.splits["val"])
+    )
+    assert val and not train & val
+    assert (dataset.classes, dataset.max_detections) == (("Cube", "Octahedron", "Sphere"), 600)

@@ -1,0 +1,141 @@
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from detfit.commands import evaluate
+from detfit.config.compose import compose
+from detfit.data.augment import View
+from detfit.data.batches import InferenceShares
+from detfit.data.masks import rle_pixels
+from detfit.data.samples import SampleReader
+from detfit.errors import UserError
+from detfit.evaluation.rows import detection_rows, mask_rle
+from detfit.evaluation.scoring import FIGURES
+from detfit.structures import Instances, Resize
+from detfit.training.validation import Evaluation
+from tests.helpers import coco, load, write_text
+
+engines = pytest.mark.parametrize("engine", ["hotcoco", "pycocotools"])
+
+
+def score_files(annotations, predictions, *overrides):
+    return evaluate.run(compose([f"annotations={annotations}", f"predictions={predictions}", *overrides]))
+
+
+def score_records(folder, content, results, engine="hotcoco"):
+    files = (
+        write_text(folder / name, json.dumps(value), "utf-8-sig")
+        for name, value in (("gt.json", content), ("dt.json", results))
+    )
+    return score_files(*files, f"val.engine={engine}")
+
+
+@engines
+@pytest.mark.parametrize("kind", ["bbox", "segm"])
+def test_the_coco_apis_published_figures(real_data, kind, engine):
+    folder = real_data / "cocoapi_reference"
+    annotations, results = (
+        folder / "gt/instances_val2014_100.json",
+        folder / f"results/instances_val2014_fake{kind}100_results.json",
+    )
+    published = (folder / "results/val2014_fake_eval_res.txt").read_text().split(f"type={kind}")[1]
+    figures = score_files(annotations, results, f"val.engine={engine}")
+    ours = [figures[f"{kind}_{name}"] for name in FIGURES]
+    assert [f"{value:.3f}" for value in ours] == re.findall(r"\] = (\S+)", published)[:12]
+
+    truth = COCO(annotations)
+    oracle = COCOeval(truth, truth.loadRes(str(results)), kind)
+    oracle.evaluate(), oracle.accumulate(), oracle.summarize()
+    assert ours == pytest.approx(list(oracle.stats), abs=1e-12)
+
+
+@pytest.mark.parametrize("rule", ["longest", "shortest", "stretch"])
+def test_the_truth_scores_1_after_the_real_resize_pad_and_decode(shapes, rule):
+    dataset, resize, predictions = load(shapes), Resize(rule, 333), []
+    split = dataset.splits["val"]
+    reader = SampleReader(split, True, masks=True)
+    shares = InferenceShares(reader, resize, batch_size=3)
+    for batch in (batch for number in range(len(shares)) for batch in shares[number].batches):
+        for position, size in zip(batch.positions, batch.sizes, strict=True):
+            target = reader.target(position, View.plain(split.size(position), resize))
+            found = Instances(target.boxes, target.labels, target.masks.float(), torch.ones(len(target)))
+            predictions += detection_rows(found, position, size, split.size(position))
+    figures = Evaluation.of(dataset, "val", predictions, list(range(9)), ("bbox", "segm"), "hotcoco").as_json()
+    assert (figures["bbox_ap"], figures["segm_ap"]) == pytest.approx((1, 1))
+
+
+@engines
+def test_perfect_predictions_score_1_where_pycocotools_alone_goes_wrong(tmp_path, engine):
+    """Annotation id 0, duplicate ids, string ids, no area or iscrowd, a BOM, and 150 objects in an image."""
+    boxes = [[6 * (n % 15), 7 * (n // 15), 5, 5] for n in range(150)]
+    annotations = [{"id": 0, "image_id": "a", "bbox": box, "area": None, "iscrowd": None} for box in boxes]
+    content = coco([*annotations, {"id": 0, "image_id": "2"}], [{"id": "a"}, {}])
+    results = [{"image_id": "a", "category_id": "1", "bbox": box, "score": 0.9} for box in boxes]
+    results.append({"image_id": 2, "category_id": 1, "bbox": [10, 20, 30, 40], "score": 0.9})
+    figures = score_records(tmp_path, content, results, engine)
+    assert (figures["bbox_ap"], figures["bbox_ar100"], figures["max_detections"]) == pytest.approx((1, 1, 200))
+    assert (figures["bbox_ap_by_class"], figures["bbox_ap_large"]) == ({"cat": pytest.approx(1)}, None)
+
+
+@engines
+def test_no_detections_score_0(tmp_path, engine):
+    figures = score_records(tmp_path, coco([{"segmentation": [[10, 20, 40, 20, 40, 60]]}]), [], engine)
+    assert (figures["bbox_ap"], figures["segm_ap"]) == (0, 0)
+
+
+@engines
+def test_a_false_alarm_on_an_empty_image_counts_and_one_in_a_crowd_does_not(tmp_path, engine):
+    content = coco([{}, {"image_id": 3, "iscrowd": 1}], [{}, {}, {}])
+    hit, on_empty, in_crowd = (
+        {"image_id": n, "category_id": 1, "bbox": [10, 20, 30, 40], "score": n / 9} for n in (1, 2, 3)
+    )
+    assert score_records(tmp_path, content, [hit, in_crowd], engine)["bbox_ap"] == pytest.approx(1)
+    assert score_records(tmp_path, content, [hit, on_empty], engine)["bbox_ap"] == pytest.approx(0.5)
+
+
+@engines
+def test_an_object_without_a_mask_is_left_out_of_mask_ap(tmp_path, engine):
+    polygon = [[10, 20, 40, 20, 40, 60, 10, 60]]
+    content = coco([{"segmentation": polygon}, {"bbox": [60, 10, 20, 20]}])
+    figures = score_records(
+        tmp_path, content, [{"image_id": 1, "category_id": 1, "segmentation": polygon, "score": 1}], engine
+    )
+    assert (figures["segm_ap"], figures["bbox_ar100"]) == pytest.approx((1, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"image_id": 9}, "image_id 9 is not in the annotations"),
+        ({"score": float("nan")}, "finite score"),
+        ({"bbox": None}, "a bbox or a segmentation"),
+        ({"segmentation": {"size": [8, 8], "counts": [64]}}, "not 100x80"),
+    ],
+)
+def test_bad_results_are_refused_by_record(tmp_path, change, complaint):
+    with pytest.raises(UserError, match=f"result 0: .*{complaint}"):
+        score_records(tmp_path, coco(), [{"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4], "score": 1} | change])
+
+
+@pytest.mark.parametrize(
+    "region", [(0, 0, 50, 40), (10, 5, 38, 33), (-14, -10, 70, 46), (20, 0, 27, 40), (60, 60, 80, 80)]
+)
+@pytest.mark.parametrize("fill", ["noise", "full", "empty"])
+def test_masks_are_encoded_as_if_pasted_at_full_size(region, fill):
+    values = {"noise": np.random.default_rng(0).random((7, 7)), "full": np.ones((7, 7)), "empty": np.zeros((7, 7))}[
+        fill
+    ]
+    x1, y1, x2, y2 = region
+    stretched = torch.nn.functional.interpolate(torch.tensor(values)[None, None], (y2 - y1, x2 - x1), mode="bilinear")
+    canvas = np.zeros((200, 200), np.uint8)
+    canvas[50 + y1 : 50 + y2, 50 + x1 : 50 + x2] = stretched[0, 0].numpy() > 0.5
+    expected = canvas[50:90, 50:100]
+    rle = mask_rle(values.astype(np.float32), np.array(region, float), (40, 50))
+    np.testing.assert_array_equal(rle_pixels(rle), expected)
+    assert rle["counts"] == coco_mask.encode(np.asfortranarray(expected))["counts"].decode()

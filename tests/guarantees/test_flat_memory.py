@@ -1,0 +1,43 @@
+"""Growth is noticed and located, and the run is saved before it dies. tools/memory_soak.py is the long form."""
+
+import re
+
+import pytest
+
+from harness import checkpoint, fault, rows, run
+
+
+@pytest.fixture
+def long_run(tiny):
+    return (*tiny, "epochs=15", "val.every_epochs=5", "trainer.devices=2", "data.workers=1", "run_dir=run")
+
+
+@pytest.mark.parametrize(("where", "process"), [("step", "rank 1"), ("loader", "loader worker 0 of rank 1")])
+def test_a_leak_is_reported_in_the_right_place(long_run, where, process):
+    output = run(*long_run, *fault("Leak", where=where, rank=1, megabytes=4)).output
+    assert re.findall(r"growing steadily in (.*), by \d+ MB a minute. At that rate it runs out in \d+", output) == [
+        process
+    ]
+
+
+def test_a_healthy_run_logs_its_memory_and_stays_quiet(long_run, tmp_path):
+    assert "Memory" not in run(*long_run, "guards.memory_every_seconds=0").output
+    readings = [row for row in rows(tmp_path / "run", "system.jsonl") if row["event"] == "memory"]
+    assert len(readings) == 60
+    assert readings[-1]["host_mb"] > readings[-1]["ranks_mb"] > readings[-1]["workers_mb"] > 0
+
+
+def test_near_the_limit_the_run_is_saved_and_stopped(long_run, tmp_path):
+    leak = fault("Leak", where="step", rank=1, megabytes=100)
+    output = run(*long_run, *leak, "guards.memory_limit_mb=2500", "guards.memory_every_seconds=0", expect=1).output
+    assert "Memory is nearly full" in output
+    assert f"Saved at step {checkpoint(tmp_path / 'run')['global_step']}." in output
+    assert 1 < checkpoint(tmp_path / "run")["global_step"] < 25
+
+
+def test_out_of_memory_names_the_step_the_images_and_the_remedy(tiny, tmp_path):
+    trouble = fault("Trouble", what="exhaust_memory", where="step", rank=0, nth=3)
+    output = run(*tiny, *trouble, "save.every_steps=1", "run_dir=run", expect=1).output
+    assert re.search(r"out of memory at step 3, on the train images (train/train_\d+\.png(, |\.)){4}", output)
+    assert f"resume={tmp_path / 'run'} micro_batch_size=2" in output
+    assert "Traceback" not in output

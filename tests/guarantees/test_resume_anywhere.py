@@ -1,0 +1,140 @@
+"""A run goes on at the next unseen sample, on any rank count, as if it had never stopped."""
+
+import signal
+
+import pytest
+
+from chaos import chaos
+from harness import Command, checkpoint, differences, distance, fault, rows, run
+from tests.helpers import initial_weights
+
+
+@pytest.fixture(scope="module")
+def exact(tiny):
+    return (*tiny, "epochs=3", "exact=true", "micro_batch_size=1")
+
+
+@pytest.fixture(scope="module")
+def unbroken(exact, tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("unbroken")
+    run(*exact, f"run_dir={run_dir}")
+    return run_dir
+
+
+def test_exact_run_through_1_3_and_2_ranks_has_the_same_bits(exact, unbroken, tmp_path):
+    run(*exact, "run_dir=run", "stop_at_step=3")
+    run("train", "resume=run", "trainer.devices=3", "stop_at_step=8")  # across one validation, and up to the next
+    assert checkpoint(tmp_path / "run")["global_step"] == 8
+    run("train", "resume=run/checkpoints/last.ckpt", "trainer.devices=2", "data.workers=1")
+    assert checkpoint(unbroken)["ema"]
+    assert differences(tmp_path / "run", unbroken) == []
+    assert [row["step"] for row in rows(tmp_path / "run") if "val/segm_ap" in row] == [4, 8, 12]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_a_resume_on_the_same_ranks_changes_nothing(tiny, tmp_path, precision):
+    recipe = (*tiny, f"trainer.precision={precision}", "batch_size=7", "image_size=32")
+    run(*recipe, "run_dir=unbroken")
+    run(*recipe, "run_dir=run", "stop_at_step=3")
+    run("train", "resume=run")
+    assert differences(tmp_path / "run", tmp_path / "unbroken") == []
+
+
+def test_a_resume_on_more_ranks_agrees_to_rounding_and_reads_no_skipped_image(tiny, tmp_path):
+    run(*tiny, "run_dir=unbroken", "stop_at_step=3", *fault("Witness", folder="all"))
+    run(*tiny, "run_dir=run", "stop_at_step=2")
+    run(
+        "train",
+        "resume=run",
+        "trainer.devices=3",
+        "micro_batch_size=1",
+        "stop_at_step=3",
+        *fault("Witness", folder="rest"),
+    )
+    assert sorted(rows(tmp_path / "rest", "opened.jsonl")) == sorted(rows(tmp_path / "all", "opened.jsonl")[8:])
+    weights, expected = (checkpoint(tmp_path / name)["state_dict"] for name in ("run", "unbroken"))
+    assert distance(weights, expected) < 1e-3 * distance(initial_weights(), expected)
+    assert (
+        "micro_batch_size: 4 -> 1"
+        in [row for row in rows(tmp_path / "run", "system.jsonl") if row["event"] == "start"][1]["changes"]
+    )
+
+
+def test_a_signal_abandons_the_validation_and_the_resume_redoes_it(exact, unbroken, tmp_path):
+    trouble = fault("Trouble", what="terminate", where="validation")
+    run(*exact, *trouble, "trainer.devices=2", "run_dir=run", expect=143)
+    assert checkpoint(tmp_path / "run")["global_step"] == 4
+    assert not any("val/segm_ap" in row for row in rows(tmp_path / "run"))
+    run("train", "resume=run", "+callbacks.Trouble=null")
+    assert differences(tmp_path / "run", unbroken) == []
+
+
+def test_a_signal_does_not_wait_for_a_long_scoring(tiny, tmp_path):
+    with Command(
+        *tiny, *fault("SlowScoring", seconds=120), "save.every_steps=4", "trainer.devices=2", "run_dir=run"
+    ) as job:
+        job.wait_until((tmp_path / "run/checkpoints/last.ckpt").exists)
+        job.wait_until(lambda: job.ranks()[0].cpu_percent(0.5) > 20 and job.ranks()[1].cpu_percent(0.5) < 10)
+        job.ranks()[1].send_signal(signal.SIGTERM)
+        assert job.wait(20).code == 143
+
+
+def test_a_kill_after_a_validation_was_logged_does_not_double_it(exact, unbroken, tmp_path):
+    trouble = fault("Trouble", what="die", where="saving", rank=0, nth=2)  # the save that follows the validation
+    assert "Rank 0 was killed by SIGKILL" in run(*exact, *trouble, "save.every_steps=4", "run_dir=run", expect=1).output
+    assert "val/segm_ap" in rows(tmp_path / "run")[-1]
+    run("train", "resume=run", "+callbacks.Trouble=null")
+    assert differences(tmp_path / "run", unbroken) == []
+
+
+@pytest.mark.parametrize(
+    ("number", "victim", "code"),
+    [
+        (signal.SIGTERM, "group", 143),
+        (signal.SIGUSR1, "launcher", 143),
+        (signal.SIGTERM, "rank", 143),
+        (signal.SIGINT, "group", 130),
+    ],
+)
+def test_a_signal_saves_and_exits(tiny, tmp_path, number, victim, code):
+    with Command(
+        *tiny, "epochs=500", "val.every_epochs=500", "trainer.devices=2", "data.workers=1", "run_dir=run"
+    ) as job:
+        job.wait_until(lambda: rows(tmp_path / "run"))
+        if victim == "group":
+            job.signal_group(number)
+        else:
+            (job.ranks()[1] if victim == "rank" else job.ranks()[1].parent()).send_signal(number)
+        outcome = job.wait(20)
+    assert outcome.code == code
+    assert "Traceback" not in outcome.output
+    assert checkpoint(tmp_path / "run")["global_step"] == rows(tmp_path / "run")[-1]["step"]
+
+
+def test_no_process_outlives_a_killed_launcher(tiny, tmp_path):
+    with Command(*tiny, "epochs=500", "trainer.devices=2", "data.workers=1", "run_dir=run") as job:
+        job.wait_until(lambda: rows(tmp_path / "run"))
+        assert len(job.group()) >= 5
+        job.ranks()[0].parent().kill()
+        job.wait(5)
+        assert job.group() == []
+
+
+def test_early_stopping_counts_across_a_resume(tiny, tmp_path):
+    recipe = (*tiny, "epochs=10", "val.patience=2", "optim.lr=1e-12")  # so that nothing ever improves
+    run(*recipe, "run_dir=run", "stop_at_step=9")
+    assert "Stopping early" in run("train", "resume=run").output
+    assert checkpoint(tmp_path / "run")["global_step"] == 12
+    assert checkpoint(tmp_path / "run", "best.ckpt")["global_step"] == 4
+    assert "already finished" in run("train", "resume=run").output
+
+
+def test_chaos_in_short_form(tmp_path):
+    assert chaos(tmp_path, faults=6, seed=1, epochs=5).total() == 6
+
+
+@pytest.mark.cuda
+def test_a_run_moves_from_a_gpu_to_cpu_ranks(tiny, tmp_path):
+    run(*tiny, "run_dir=run", "stop_at_step=3", "trainer.accelerator=cuda", env={"CUDA_VISIBLE_DEVICES": "0"})
+    run("train", "resume=run", "trainer.devices=2")
+    assert checkpoint(tmp_path / "run")["global_step"] == 8

@@ -1,0 +1,70 @@
+"""Empty tensors have the device, dtype and trailing shape of full ones. `meta` stands in for a GPU."""
+
+import pytest
+import torch
+
+from detfit.data.augment import View
+from detfit.data.samples import SampleReader
+from detfit.models.rcnn import geometry, heads, pooling
+from detfit.models.rcnn.proposals import Proposals
+from detfit.models.synthetic import synthetic_batch
+from detfit.structures import Batch, Resize
+from harness import run
+from tests.helpers import load, own_backbone, tiny_model
+
+DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def forms(tensors):
+    return [(tensor.device.type, tensor.dtype, tensor.shape[1:]) for tensor in tensors if tensor is not None]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_image_without_objects_moves_like_one_with(shapes, device):
+    reader = SampleReader(load(shapes).splits["train"], apply_exif=True, masks=True)
+    samples = [reader.sample(position, View((64, 64), (64, 64))) for position in (0, 7)]
+    full, empty = Batch.collate(samples, (64, 64)).to(device).targets
+    assert len(full) > len(empty) == 0
+    assert forms(vars(empty).values()) == forms(vars(full).values())
+    assert forms(vars(empty).values()) == [
+        (device, torch.float32, (4,)),
+        (device, torch.int64, ()),
+        (device, torch.uint8, (64, 64)),
+    ]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_targets_for_an_image_without_objects_are_made_on_its_device(device, monkeypatch):
+    # `meta` has no values to select by, so here every candidate is sampled.
+    monkeypatch.setattr(
+        heads, "sample", lambda matches, identities, *_, **__: torch.arange(6, device=identities.device)
+    )
+    proposals = Proposals(torch.rand(6, 4, device=device), torch.arange(6, device=device))
+    results = []
+    for target in synthetic_batch([2, 0], Resize("longest", 64), 3, masks=True).to(device).targets:
+        regions = heads.assign_regions(proposals, target, seed=0, count=6)
+        masks = pooling.mask_targets(target.masks, regions.objects[: len(target)], regions.boxes[: len(target)], 28)
+        term = geometry.LossTerm.of(masks.mean(dim=(1, 2)), geometry.image_numbers([masks]), batch_size=1)
+        results.append(
+            forms([*geometry.match(target.boxes, proposals.boxes, 0.3, 0.7, rescue=True), *regions, masks, *term])
+        )
+    assert results[0] == results[1]
+    assert {form[0] for form in results[1]} == {device}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_no_detections_look_like_some(device):
+    """With `meta` as the default device, any tensor that is not made beside its inputs breaks the model."""
+    batch = synthetic_batch([2, 0], Resize("longest", 64), 3, masks=True).to(device)
+    eager, mute = (tiny_model(f"model.score_threshold={threshold}").to(device).eval() for threshold in (0, 1))
+    with torch.device("meta"), torch.no_grad():
+        some, none = eager.predict(batch)[0], mute.predict(batch)[0]
+        losses = eager.losses(batch)
+    assert len(some) > len(none) == 0
+    assert forms(vars(none).values()) == forms(vars(some).values())
+    assert {form[0] for form in forms([*vars(none).values(), *losses.values()])} == {device}
+
+
+def test_data_parallel_is_refused_with_the_reason(tiny):
+    for settings in (own_backbone(parallel=True), ["trainer.strategy=dp"], ["+trainer.strategy=dp"]):
+        assert "DataParallel is not supported: it splits" in run(*tiny, *settings, expect=2).output

@@ -1,0 +1,84 @@
+"""Building configs, models and small datasets in tests."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from detfit.config.compose import compose
+from detfit.data.intake import load_dataset
+from detfit.models.build import Blueprint, build_detector
+from harness import TINY
+
+CLASSES = ["disc", "square", "triangle"]
+
+
+USER_CODE = ("--config-dir", str(Path(__file__).parent / "user_code"))
+
+
+def own_backbone(**arguments):
+    return (*USER_CODE, "+backbone._target_=plugins.Convs", *(f"+backbone.{k}={v}" for k, v in arguments.items()))
+
+
+def tiny_config(*overrides):
+    return compose([*TINY, *overrides]).config
+
+
+def tiny_model(*overrides, classes=CLASSES):
+    return build_detector(tiny_config(*overrides), Blueprint(classes, list(range(len(classes))), 100))
+
+
+def initial_weights(*overrides):
+    return {f"model.{name}": tensor for name, tensor in tiny_model(*overrides).state_dict().items()}
+
+
+def load(root, *overrides, with_validation=False):
+    return load_dataset(compose([f"data.root={root}", *overrides]).config.data, with_validation)
+
+
+def write_image(path, size=(100, 80), seed=0, **options):
+    """Noise of (width, height)."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(0, 255, (size[1], size[0], 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path, **options)
+
+
+def write_text(path, text, encoding="utf-8"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode(encoding))
+    return path
+
+
+def coco(annotations=({},), images=({},), categories=({"id": 1, "name": "cat"},)):
+    """A COCO file's content. Each record is a default with the given changes; None removes a key."""
+
+    def record(defaults, changes):
+        return {key: value for key, value in (defaults | changes).items() if value is not None}
+
+    image = {"width": 100, "height": 80}
+    annotation = {"image_id": 1, "category_id": 1, "bbox": [10, 20, 30, 40], "area": 1200, "iscrowd": 0}
+    return {
+        "images": [record(image | {"id": n, "file_name": f"{n}.jpg"}, c) for n, c in enumerate(images, 1)],
+        "annotations": [record(annotation | {"id": n}, c) for n, c in enumerate(annotations, 1)],
+        "categories": list(categories),
+    }
+
+
+def write_coco(root, content=None, file="annotations.json", folder="images", **records):
+    """Write a COCO file, and an image called N.jpg for each of its images."""
+    content = content or coco(**records)
+    for number in range(1, len(content["images"]) + 1):
+        write_image(root / folder / f"{number}.jpg", seed=number)
+    write_text(root / file, json.dumps(content))
+    return root
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])

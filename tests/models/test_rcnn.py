@@ -1,0 +1,100 @@
+import pytest
+import torch
+from torchvision.models.detection._utils import BoxCoder, Matcher
+from torchvision.ops import box_iou, roi_align
+
+from detfit.models.rcnn import geometry, heads, pooling
+from detfit.models.synthetic import synthetic_batch
+from detfit.structures import Batch, Instances, Resize
+from tests.helpers import tiny_model
+
+SMALL = Resize("longest", 64)
+
+
+def random_boxes(count, seed):
+    corners = 100 * torch.rand(count, 4, generator=torch.Generator().manual_seed(seed))
+    return torch.cat([corners[:, :2], corners[:, :2] + 1 + corners[:, 2:]], dim=1)
+
+
+def test_box_coding_and_matching_are_torchvisions():
+    boxes, references = random_boxes(300, 0), random_boxes(300, 1)
+    deltas = heads.BOX_CODER.encode(boxes, references)
+    torch.testing.assert_close(deltas, BoxCoder((10, 10, 5, 5)).encode_single(boxes, references), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        heads.BOX_CODER.decode(deltas, references),
+        BoxCoder((10, 10, 5, 5)).decode_single(deltas, references),
+        atol=1e-3,
+        rtol=1e-4,
+    )
+    expected = Matcher(0.7, 0.3, allow_low_quality_matches=True)(box_iou(boxes[:5], references))
+    matches = geometry.match(boxes[:5], references, 0.3, 0.7, rescue=True)
+    assert torch.equal(torch.where(matches.positive, matches.truth, torch.where(matches.negative, -1, -2)), expected)
+
+
+def test_mask_targets_are_aligned_roi_align():
+    masks = (torch.rand(3, 210, 210) > 0.5).to(torch.uint8)
+    boxes, objects = random_boxes(9, 0), torch.arange(9) % 3
+    expected = roi_align(
+        masks[:, None].float(), torch.cat([objects[:, None], boxes], 1), 28, sampling_ratio=1, aligned=True
+    )
+    torch.testing.assert_close(pooling.mask_targets(masks, objects, boxes, 28), expected[:, 0], atol=1e-4, rtol=0)
+
+
+def test_sampling_is_uniform_and_indifferent_to_order():
+    identities = torch.arange(100)
+    matches = geometry.Matches(identities, identities < 20, identities >= 30)
+    draws = torch.stack([geometry.sample(matches, identities, seed * 7919, 24, 0.25) for seed in range(2000)])
+    assert (draws[:, :6] < 20).all() and (draws[:, 6:] >= 30).all()
+    shares = torch.bincount(draws.flatten()) / 2000
+    torch.testing.assert_close(shares, torch.tensor([6 / 20] * 20 + [0] * 10 + [18 / 70] * 70), atol=0.05, rtol=0)
+    order = torch.randperm(100)
+    shuffled = geometry.Matches(*(values[order] for values in matches))
+    assert torch.equal(order[geometry.sample(shuffled, order, 0, 24, 0.25)], draws[0])
+
+
+def test_a_small_box_far_right_survives_assignment_and_decoding_under_bf16(monkeypatch):
+    """The box head is made to answer with the targets that training gave it, in bf16 as it would."""
+    box = torch.tensor([[1301.0, 11.0, 1311.0, 21.0]])
+    target = Instances(box, torch.tensor([0]))
+    batch = Batch(torch.zeros(1, 3, 32, 1344, dtype=torch.uint8), [(32, 1344)], [target], [0], [0])
+    model = tiny_model("model.masks=false", "model.proposals=5000", "model.anchor_scale=2.5")
+    assigned = []
+    monkeypatch.setattr(model.roi_heads, "box_losses", lambda _, regions: assigned.extend(regions) or {})
+    with torch.autocast("cpu", torch.bfloat16):
+        model.losses(batch)
+        anchors = model.features(model.pixel_norm(batch.images))[1].anchors
+        positives = [values[assigned[0].classes > 0] for values in assigned[0]]
+        proposals, deltas = positives[0], positives[3].bfloat16()[:, None].expand(-1, 4, -1)
+        monkeypatch.setattr(model.roi_heads.config, "__dict__", vars(model.roi_heads.config) | {"nms_threshold": 1.0})
+        logits = torch.tensor([0.0, 9, 0, 0]).expand(len(proposals), -1)
+        found = model.roi_heads.detections(proposals, logits, deltas, torch.tensor([32.0, 1344]), 100)
+    assert len(found) > 1, "the true box itself, and at least one proposal"
+    assert (found.boxes - box).abs().max() < 0.05
+    assert anchors.dtype == torch.float32 and box_iou(box, anchors).max() > 0.5
+
+
+def test_an_images_loss_does_not_depend_on_its_neighbours():
+    model = tiny_model().train()
+    beside_few, beside_many = (model.losses(synthetic_batch([2, count], SMALL, 3, masks=True)) for count in (0, 5))
+    for name, term in beside_few.items():
+        assert term[0].item() == pytest.approx(beside_many[name][0].item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("counts", [[0, 0], [0, 3], [2, 1]])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_any_batch_gives_the_same_keys_and_a_finite_gradient_everywhere(counts, dtype):
+    model = tiny_model().train()
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        terms = model.losses(synthetic_batch(counts, SMALL, 3, masks=True))
+    assert {name: (term.shape, term.dtype) for name, term in terms.items()} == dict.fromkeys(
+        ["rpn_objectness", "rpn_box", "class", "box", "mask"], ((2,), torch.float32)
+    )
+    sum(terms.values()).sum().backward()
+    assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.isfinite().all()] == []
+
+
+def test_an_object_without_a_mask_trains_the_boxes_only():
+    batch = synthetic_batch([2], SMALL, 3, masks=True)
+    batch.targets[0].masks.zero_()
+    terms = tiny_model().train().losses(batch)
+    assert terms["mask"] == 0 < terms["rpn_box"]

@@ -1,0 +1,37 @@
+"""These fail when Lightning changes the private parts that detfit relies on."""
+
+import inspect
+import signal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from detfit.training.lightning_private import leave_signals_alone, seek
+
+
+class Counter(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    def training_step(self, *_):
+        self.seen.append((self.current_epoch, self.global_step, signal.getsignal(signal.SIGTERM)))
+        self.optimizers().step()
+
+
+def test_seek_moves_the_counters_and_the_signal_handler_stays():
+    module, handler = Counter(), signal.getsignal(signal.SIGTERM)
+    trainer = Trainer(accelerator="cpu", max_epochs=5, barebones=True)
+    seek(trainer, step=70, epoch=3)
+    leave_signals_alone(trainer)
+    trainer.fit(module, [0, 1])
+    assert module.seen == [(3, 70, handler), (3, 71, handler), (4, 72, handler), (4, 73, handler)]
+
+
+def test_the_broadcast_before_each_step_is_still_the_one_that_is_switched_off():
+    source = inspect.getsource(type(Trainer(accelerator="cpu", barebones=True).fit_loop.epoch_loop).advance)
+    assert source.count("broadcast") == source.count("self._broadcast_sigterm_tensor()") == 1

@@ -1,0 +1,93 @@
+"""Kills a training run at random moments, restarts it on other rank counts, and compares it with an unbroken one."""
+
+import argparse
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from detfit.data.demo import write_shapes
+from detfit.training.checkpoints import read_checkpoint
+from harness import TINY, Command, differences, run
+
+SECONDS_TO_END = 20
+FAULTS = [
+    *((signal.SIGTERM, victim) for victim in ("launcher", "rank", "group")),
+    *((signal.SIGKILL, victim) for victim in ("launcher", "rank", "worker", "group")),
+]
+
+
+def chaos(folder: Path, faults: int, seed: int, epochs: int) -> Counter[str]:
+    """Raises on a hang, an orphan, an unreadable checkpoint or a different result. Returns what was done."""
+    dice, tally = random.Random(seed), Counter[str]()
+    write_shapes(folder / "data", train=14, val=6)
+    recipe = [*TINY, f"data.root={folder / 'data'}", f"epochs={epochs}", "exact=true", "micro_batch_size=1"]
+    run("train", *recipe, f"run_dir={folder / 'unbroken'}", seconds=900)
+
+    ranks, runs = 1, 0
+    while True:  # a run that finishes before the faults are used up is compared, and followed by another
+        run_dir = folder / f"broken-{runs}"
+        ranks = dice.choice([count for count in (1, 2, 3) if count != ranks])
+        placement = [f"trainer.devices={ranks}", "data.workers=1", "save.every_steps=2", f"run_dir={run_dir}"]
+        with Command("train", *recipe, *placement, "resume=auto") as job:
+            fault = _strike(job, run_dir, dice) if tally.total() < faults else None
+            outcome = job.wait(SECONDS_TO_END if fault else 900)
+        for path in run_dir.glob("checkpoints/*.ckpt"):
+            read_checkpoint(path)
+        if fault:
+            tally[fault] += 1
+            print(f"{tally.total():3}  {ranks} ranks  {fault:18}  exit {outcome.code}", flush=True)
+        if outcome.code not in ((0,) if not fault else (0, 143, -15) if "SIGTERM" in fault else (0, 1, -9)):
+            raise ChildProcessError(f"Exit code {outcome.code} after {fault}:\n{outcome.output}")
+        if outcome.code == 0:
+            if found := differences(run_dir, folder / "unbroken"):
+                raise ValueError(f"{run_dir} differs from the unbroken run in {found}")
+            print("     finished, with the same bits and metrics as the unbroken run", flush=True)
+            runs += 1
+            if tally.total() >= faults:
+                return tally
+
+
+def _strike(job: Command, run_dir: Path, dice: random.Random) -> str | None:
+    """Send one fault, during start-up or once the run is under way. None if there was nobody left to hit."""
+    number, victim = dice.choice(FAULTS)
+    before = set(run_dir.glob("checkpoints/step-*"))
+    if dice.random() < 0.75:
+        job.wait_until(lambda: set(run_dir.glob("checkpoints/step-*")) - before or not job.running)
+    time.sleep(dice.uniform(0.1, 1.0))
+    while job.running:
+        with suppress(psutil.Error, ProcessLookupError):
+            if victim == "group":
+                job.signal_group(number)
+                return f"{number.name} to group"
+            ranks = job.ranks()
+            candidates = {
+                "launcher": [psutil.Process(job.pid)],
+                "rank": ranks,
+                "worker": [w for r in ranks for w in r.children()],
+            }
+            if candidates[victim]:
+                dice.choice(candidates[victim]).send_signal(number)
+                return f"{number.name} to {victim}"
+        time.sleep(0.05)
+    return None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--epochs", type=int, default=20)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        tally = chaos(Path(folder), options.faults, options.seed, options.epochs)
+    print(f"{tally.total()} faults, no hang, no orphan, no unreadable checkpoint, the same final bits: {dict(tally)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""Lightning callbacks that plant a fault in a run, or watch it. `harness.fault` adds one to a command."""
+
+import hashlib
+import json
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+import detfit
+from detfit.data import samples
+
+
+def _rank() -> int:
+    return int(os.environ["RANK"])
+
+
+def _before_each_decode(action: Callable[[Path], object]) -> None:
+    """Loader workers are forked later, and inherit this."""
+    decode = samples.decode
+    samples.decode = lambda path, *arguments: (action(path), decode(path, *arguments))[1]
+
+
+class Witness(Callback):
+    """Writes down what each rank trains on, to FOLDER/rank-N.jsonl, and which images it opens."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        _before_each_decode(lambda path: self._write("opened", path.name))
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, share: Any, _: int) -> None:
+        for batch in share.batches:
+            for position, image, target, seed in zip(
+                batch.positions, batch.images, batch.targets, batch.seeds, strict=True
+            ):
+                content = b"".join(t.numpy().tobytes() for t in (image, target.boxes, target.labels, target.masks))
+                seen = {"step": trainer.global_step, "position": position, "seed": seed, "shape": list(image.shape)}
+                self._write(f"rank-{_rank()}", seen | {"digest": hashlib.sha256(content).hexdigest()})
+
+    def _write(self, name: str, value: object) -> None:
+        with (self.folder / f"{name}.jsonl").open("a") as file:
+            file.write(json.dumps(value) + "\n")
+
+
+class Trouble(Callback):
+    """Does `what` on one rank, the `nth` time that it gets to `where`: set-up, loader, step, validation or saving."""
+
+    def __init__(self, what: str, where: str, rank: int = 1, nth: int = 1) -> None:
+        self.what, self.where, self.rank, self.nth = what, where, rank, nth
+        self._visit("set-up")
+        _before_each_decode(lambda _: self._visit("loader"))
+
+    def on_before_backward(self, *_: Any) -> None:
+        self._visit("backward")
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        module.model.fpn.register_forward_hook(lambda layer, *_: self._visit("step") if layer.training else None)
+
+    def on_validation_batch_start(self, *_: Any) -> None:
+        self._visit("validation")
+
+    def on_save_checkpoint(self, *_: Any) -> None:
+        self._visit("saving")
+
+    def _visit(self, place: str) -> None:
+        if place == self.where and self.rank in (_rank(), -1):
+            self.nth -= 1
+            if self.nth == 0:
+                getattr(self, f"_{self.what}")()
+
+    def _hang(self) -> None:
+        time.sleep(600)
+
+    def _freeze(self) -> None:
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _terminate(self) -> None:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def _die(self) -> None:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def _raise(self) -> None:
+        raise ZeroDivisionError("a planted error")
+
+    def _exhaust_memory(self) -> None:
+        torch.empty(2**55)
+
+    def _fill_disk(self) -> None:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+class SlowScoring(Callback):
+    """Makes rank 0 compute for `seconds` while the others wait for the score."""
+
+    def __init__(self, seconds: float) -> None:
+        from detfit.training import validation
+
+        score = validation.score
+
+        def slow_score(*arguments: Any) -> Any:
+            deadline = time.monotonic() + seconds / 2  # for each of boxes and masks
+            while time.monotonic() < deadline:
+                hashlib.sha256(bytes(2**20))
+            return score(*arguments)
+
+        validation.score = slow_score
+
+
+class Leak(Callback):
+    """Keeps `megabytes` for each step of a rank, or for each image that its loader decodes."""
+
+    def __init__(self, where: str, rank: int, megabytes: float) -> None:
+        self.where, self.rank, self.size, self.kept = where, rank, int(megabytes * 2**20), []
+        _before_each_decode(lambda _: self._leak("loader"))
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._leak("step")
+
+    def _leak(self, place: str) -> None:
+        if place == self.where and _rank() == self.rank:
+            self.kept.append(b"x" * self.size)
+
+
+class Poison(Callback):
+    """Makes the loss of each step's last image NaN, in the given steps."""
+
+    def __init__(self, steps: list[int]) -> None:
+        self.steps = steps
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        losses = module.model.losses
+
+        def poisoned(batch: detfit.Batch) -> dict[str, torch.Tensor]:
+            terms = losses(batch)
+            if trainer.global_step + 1 in self.steps and _rank() == trainer.world_size - 1:
+                terms["class"] = terms["class"] * torch.tensor([1.0] * (len(batch) - 1) + [float("nan")])
+            return terms
+
+        module.model.losses = poisoned
+
+
+class Drift(Callback):
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if _rank() == 1:
+            module.model.rpn.head.cls_logits.bias.data += 1e-6
+
+
+class RankKeys(Callback):
+    """Rank 0 logs a then c, rank 1 logs c then b, and any other rank logs nothing."""
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if _rank() == 0:
+            detfit.log("a", 1.0)
+            self.log("c", torch.tensor(10.0), batch_size=3, sync_dist=True)
+        elif _rank() == 1:
+            detfit.log("c", 20.0, count=1)
+            detfit.log("b", 2.0)
+
+    def on_validation_end(self, *_: Any) -> None:
+        if _rank() == 1:
+            detfit.log("val/mine", 7.0)

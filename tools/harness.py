@@ -1,0 +1,179 @@
+"""Runs detfit's command line in real processes, for the tools and the tests.
+
+Each command is forked from a server that has imported torch already, which saves seconds a run.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+TINY = (
+    "+experiment=coco_seg",
+    "backbone.name=test_resnet",
+    "backbone.pretrained=false",
+    "backbone.freeze=0",
+    "model.fpn_channels=16",
+    "model.box_layers=[32]",
+    "model.rois_per_image=16",
+    "model.mask_channels=8",
+    "model.mask_convs=1",
+    "image_size=64",
+    "val.every_epochs=1",
+    "logger=none",
+    "trainer.precision=32-true",
+)
+"""A Mask R-CNN that takes a step in a few hundredths of a second, and downloads nothing."""
+
+WITH_FAULTS = ("--config-dir", str(Path(__file__).parent))
+
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(
+    ["detfit.cli", "detfit.commands.train", "detfit.commands.evaluate", "detfit.commands.check"]
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    output: str
+    seconds: float
+
+
+class Command:
+    """A running command, in a process group of its own. Leaving the `with` block kills whatever is left of it."""
+
+    def __init__(self, *arguments: object, env: Mapping[str, str] | None = None, cwd: Path | None = None) -> None:
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115 (closed by __exit__)
+        environment = {"CUDA_VISIBLE_DEVICES": "", **os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+        self._process = _server.Process(
+            target=_main, args=([str(a) for a in arguments], environment, self._log.name, cwd)
+        )
+        self._process.start()
+        self._started = time.monotonic()
+        self.pid: int = self._process.pid
+
+    def __enter__(self) -> "Command":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self.group():
+            with suppress(psutil.Error):
+                process.kill()
+        self._process.kill()
+        self._process.join()
+        self._log.close()
+
+    @property
+    def output(self) -> str:
+        return Path(self._log.name).read_text(errors="replace")
+
+    @property
+    def running(self) -> bool:
+        return self._process.is_alive()
+
+    def group(self) -> list[psutil.Process]:
+        """The launcher, its ranks and their workers, also those whose parent has died."""
+        members = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, ProcessLookupError):
+                if os.getpgid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    members.append(process)
+        return members
+
+    def ranks(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return sorted(psutil.Process(self.pid).children(), key=lambda process: process.pid)
+        return []
+
+    def signal_group(self, number: signal.Signals) -> None:
+        os.killpg(self.pid, number)
+
+    def wait_until(self, condition: Callable[[], object], seconds: float = 90) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if (not self.running and not condition()) or time.monotonic() > deadline:
+                raise TimeoutError(f"The awaited moment never came. Output:\n{self.output}")
+            time.sleep(0.01)
+
+    def wait(self, seconds: float = 200) -> Outcome:
+        """Raises unless the command ends in time and leaves no process behind."""
+        self._process.join(seconds)
+        if self.running:
+            raise TimeoutError(f"Still running after {seconds} s. Output:\n{self.output}")
+        outcome = Outcome(self._process.exitcode, self.output, time.monotonic() - self._started)
+        if orphans := psutil.wait_procs(self.group(), timeout=5)[1] and self.group():
+            raise ChildProcessError(f"Processes outlived the job: {orphans}. Output:\n{self.output}")
+        return outcome
+
+
+def run(*arguments: object, expect: int = 0, seconds: float = 200, **options: Any) -> Outcome:
+    with Command(*arguments, **options) as command:
+        outcome = command.wait(seconds)
+    if outcome.code != expect:
+        raise ChildProcessError(f"Exit code {outcome.code}, not {expect}. Output:\n{outcome.output}")
+    return outcome
+
+
+def fault(name: str, **arguments: object) -> tuple[str, ...]:
+    """The arguments that add a callback from faults.py."""
+    fields = "".join(f",{key}:{value!r}" for key, value in arguments.items())
+    return (*WITH_FAULTS, f"+callbacks.{name}={{_target_:faults.{name}{fields}}}")
+
+
+def rows(run_dir: Path, name: str = "metrics.jsonl") -> list[dict[str, Any]]:
+    text = (run_dir / name).read_text() if (run_dir / name).exists() else ""
+    return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+
+def checkpoint(run_dir: Path, name: str = "last.ckpt") -> dict[str, Any]:
+    import torch
+
+    return torch.load(run_dir / "checkpoints" / name, weights_only=True)
+
+
+def distance(first: Mapping[str, Any], second: Mapping[str, Any]) -> float:
+    return sum(float((first[name].double() - second[name].double()).square().sum()) for name in first) ** 0.5
+
+
+def differences(run_dir: Path, other: Path) -> list[str]:
+    """What is not the same, bit for bit, at the end of two runs."""
+    import torch
+
+    def tensors(content: dict[str, Any]) -> list[Any]:
+        moments = [tensor for state in content["optimizer_states"][0]["state"].values() for tensor in state.values()]
+        return [*content["state_dict"].values(), *content["ema"].values(), *moments]
+
+    found = [] if rows(run_dir) == rows(other) else ["metrics.jsonl"]
+    for name in ("last.ckpt", "best.ckpt"):
+        first, second = checkpoint(run_dir, name), checkpoint(other, name)
+        if not all(torch.equal(a, b) for a, b in zip(tensors(first), tensors(second), strict=True)):
+            found.append(f"the tensors of {name}")
+        if (first["global_step"], first["detfit"]["state"]) != (second["global_step"], second["detfit"]["state"]):
+            found.append(f"the state of {name}")
+    return found
+
+
+def _main(arguments: list[str], environment: dict[str, str], log: str, cwd: Path | None) -> None:
+    import torch
+
+    from detfit.cli import main
+
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd or ".")
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    main(arguments)

@@ -1,0 +1,118 @@
+"""Takes each guarantee's mechanism out of a copy of the source, and fails unless the guarantee's test then fails.
+
+Name mutations as arguments to run only those.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PROJECT = Path(__file__).parents[1]
+
+# name: (source file, the mechanism, its replacement, test file, test)
+MUTATIONS = {
+    "augmentation seeded by rank": (
+        "data/batches.py", "Stream.AUGMENTATION, step, slot", "Stream.AUGMENTATION, step, slot, self.rank",
+        "same_result", "five_steps and divide",
+    ),
+    "padding by micro-batch": (
+        "data/batches.py", "share.batches.append(Batch.collate(samples, padded))\n        return share\n\n    def _view(self, position: int, random",
+        "share.batches.append(Batch.collate(samples, self.resize.padded([s.image.shape[1:] for s in samples])))\n        return share\n\n    def _view(self, position: int, random",
+        "same_result", "only_a_memory_setting",
+    ),
+    "DDP's division left in": (
+        "training/gradients.py", "ranks = collectives.ranks()", "ranks = 1", "same_result", "five_steps and divide",
+    ),
+    "idle rank skips the backward pass": (
+        "training/gradients.py", "    ranks = collectives.ranks()", "    if not passes:\n        return\n    ranks = collectives.ranks()",
+        "same_result", "five_steps and more",
+    ),
+    "whole micro-batches dealt": (
+        "training/job.py", "whole_passes=config.exact", "whole_passes=True", "same_result", "still_uses_every_rank",
+    ),
+    "loss normalised by batch": (
+        "models/rcnn/model.py", "term.sums / term.counts.clamp(min=1)", "term.sums.sum() / term.counts.sum().clamp(min=1)",
+        "same_result", "only_a_memory_setting",
+    ),
+    "exact sums in float32": (
+        "training/gradients.py", "dtype=torch.float64", "dtype=torch.float32", "same_result", "same_bits",
+    ),
+    "resume restarts the data": (
+        "training/loaders.py", "range(job.first_step, ", "range(0, ", "resume_anywhere", "through_1_3_and_2",
+    ),
+    "workers hear signals": (
+        "training/loaders.py", "    signals.die_with(rank_pid)", "    signals.die_with(rank_pid)\n    signals.unblock()",
+        "resume_anywhere", "saves_and_exits and group-143",
+    ),
+    "nothing frozen": (
+        "training/freezing.py", "    for parameter in frozen:\n", "    for parameter in []:\n", "freezing", "frozen_weights_stay",
+    ),
+    "unused parameters not touched": (
+        "training/gradients.py", "_Touch.apply(*parameters)", "_Touch.apply(parameters[0])", "freezing", "only_some_batches",
+    ),
+    "validation shards overlap": (
+        "data/batches.py", "batches[rank::ranks]", "batches[rank :: ranks + (ranks > 1)]", "whole_validation", "any_rank_count",
+    ),
+    "no empty share": (
+        "data/batches.py", "max(1, len(self._batches))", "len(self._batches)", "whole_validation", "more_ranks_than_images",
+    ),
+    "mixed shapes batched": (
+        "data/batches.py", "resize.padded([self._view(position).size])",
+        "resize.padded([self._view(p).size for p in range(len(reader.split))])", "whole_validation", "alone_as_beside",
+    ),
+    "metrics merged by position": (
+        "distributed/metrics.py", "for name, value, count in entries:\n            by_name",
+        "for name, (_, value, count) in zip('abcdefghijk', reversed(entries)):\n            by_name", "true_metrics", "different_keys",
+    ),
+    "empty tensors made on the CPU": (
+        "models/rcnn/geometry.py", "candidates.new_zeros(len(candidates),", "torch.zeros(len(candidates),", "right_device", "made_on_its_device",
+    ),
+    "collectives not counted": (
+        "distributed/activity.py", "self.collectives += 1", "pass", "no_silent_hang", "stuck_rank and step",
+    ),
+    "memory trend not followed": (
+        "training/memory_guard.py", "self._trends[name].add(now, value)", "pass", "flat_memory", "right_place and step",
+    ),
+}  # fmt: skip
+
+
+def is_caught(file: str, old: str, new: str, guarantee: str, test: str) -> bool:
+    with tempfile.TemporaryDirectory() as name:
+        copy = shutil.copytree(PROJECT, Path(name, "project"), ignore=shutil.ignore_patterns(".*", "runs"))
+        source = copy / "detfit" / file
+        if source.read_text().count(old) != 1:
+            raise ValueError(f"{file} no longer has exactly one {old!r}. Update this mutation.")
+        source.write_text(source.read_text().replace(old, new))
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-xq",
+            "--timeout=60",
+            f"tests/guarantees/test_{guarantee}.py",
+            "-k",
+            test,
+        ]
+        done = subprocess.run(
+            command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True, text=True
+        )
+    reason = next((line for line in done.stdout.splitlines() if line.startswith("E  ")), "")
+    print(f"    {reason[:110]}", flush=True)
+    return done.returncode == 1 and "1 failed" in done.stdout
+
+
+def main() -> None:
+    missed = []
+    for name in sys.argv[1:] or MUTATIONS:
+        print(name, flush=True)
+        if not is_caught(*MUTATIONS[name]):
+            missed.append(name)
+    print(f"Not caught: {missed}" if missed else "Every mutation was caught.")
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()
