@@ -1,10 +1,10 @@
 defaults:
   - _self_
   - backbone: timm
-  - model: mask_rcnn
   - augment: standard
   - optim: adamw
   - logger: tensorboard
+  - model: mask_rcnn    # last, so that a model can choose the backbone and the optimiser that suit it
 
 seed: 0
 epochs: 24
@@ -13,6 +13,7 @@ micro_batch_size: 4     # most images in one forward pass
 loss_group_size: null   # images that always share a pass, for models whose loss or random draws pool over images
 image_size: null        # null: the model's default
 exact: false            # the same bits on any number of ranks
+gradient_checkpointing: false
 
 data:
   root: null            # null: the built-in demo set

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from detfit.distributed.metrics import log
     from detfit.errors import DetfitError, StoppedError, UserError
-    from detfit.models.backbones import Backbone
+    from detfit.models.backbones import Backbone, check_backbone
+    from detfit.models.contract import check_detector
     from detfit.models.detector import Detector
     from detfit.structures import Batch, Instances
 
@@ -21,10 +22,23 @@ _HOMES = {
     "Instances": "structures",
     "StoppedError": "errors",
     "UserError": "errors",
+    "check_backbone": "models.backbones",
+    "check_detector": "models.contract",
     "log": "distributed.metrics",
 }
 
-__all__ = ["Backbone", "Batch", "Detector", "DetfitError", "Instances", "StoppedError", "UserError", "log"]
+__all__ = [
+    "Backbone",
+    "Batch",
+    "Detector",
+    "DetfitError",
+    "Instances",
+    "StoppedError",
+    "UserError",
+    "check_backbone",
+    "check_detector",
+    "log",
+]
 
 
 def __getattr__(name: str) -> Any:

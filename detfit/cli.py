@@ -71,7 +71,7 @@ def _exit_at_once(number: int, _: object) -> NoReturn:
 
 
 def _exit_after_failure(code: int) -> NoReturn:
-    """A rank that failed under torchrun may still have workers and half-finished collectives, which would hold up an exit."""
+    """Under torchrun, loader workers and half-finished collectives could hold up an ordinary exit."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

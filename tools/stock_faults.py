@@ -95,7 +95,8 @@ def stock_true_metrics() -> str:
         def validation_step(self, *_):
             self.log(*(("a", 1.0) if self.global_rank == 0 else ("b", 2.0)), sync_dist=True, batch_size=1)
 
-    return f"rank 0 logs a=1 and rank 1 logs b=2: {trainer(2).validate(LogsByRank(), DataLoader([0, 0]), verbose=False)[0]}"
+    (logged,) = trainer(2).validate(LogsByRank(), DataLoader([0, 0]), verbose=False)
+    return f"rank 0 logs a=1 and rank 1 logs b=2: {logged}"
 
 
 def stock_right_device() -> str:
@@ -122,10 +123,10 @@ def stock_flat_memory() -> str:
 
     class Leaks(Toy):
         def on_train_batch_end(self, *_):
-            kept.append(b"x" * 4 * 2**20)
+            kept.append(b"x" * 8 * 2**20)
 
     trainer(1, max_epochs=6).fit(Leaks())
-    return "a leak of 4 MB a step goes by without a word"
+    return "a leak of 8 MB a step goes by without a word"
 
 
 class Detfit:
@@ -149,11 +150,12 @@ class Detfit:
     def same_result(self) -> str:
         ends = [checkpoint(self.train(f"same-{n}", n, "exact=true", "micro_batch_size=1")[0]) for n in (1, 2)]
         apart = distance(*(end["state_dict"] for end in ends))
-        return f"{ends[0]['global_step']} and {ends[1]['global_step']} steps; with exact=true the weights are {apart} apart"
+        return f"{ends[0]['global_step']} and {ends[1]['global_step']} steps; exact weights are {apart} apart"
 
     def resume(self) -> str:
         self.train("resume", 1, "epochs=6", "stop_at_step=12")
-        return f"the same move ends at step {checkpoint(self.train('resume', 2, 'epochs=6', 'resume=auto')[0])['global_step']}"
+        run_dir, _ = self.train("resume", 2, "epochs=6", "resume=auto")
+        return f"the same move ends at step {checkpoint(run_dir)['global_step']}"
 
     def freezing(self) -> str:
         return f"trains {checkpoint(self.train('frozen', 2, 'backbone.freeze=all')[0])['global_step']} steps on 2 ranks"
@@ -172,7 +174,7 @@ class Detfit:
 
     def right_device(self) -> str:
         full = Instances(torch.ones(2, 4), torch.ones(2, dtype=torch.long)).to("meta")
-        return f"no objects are {tuple(full[:0].boxes.shape)} on {full[:0].boxes.device}, and ranks gather rows, not tensors"
+        return f"no objects are {tuple(full[:0].boxes.shape)} on {full[:0].boxes.device}; ranks gather rows"
 
     def no_silent_hang(self) -> str:
         output = self.train(
@@ -181,7 +183,7 @@ class Detfit:
         return re.search(r"Rank 1 is stuck.*", output)[0]
 
     def flat_memory(self) -> str:
-        output = self.train("leak", 1, "epochs=12", *fault("Leak", where="step", rank=0, megabytes=4))[1]
+        output = self.train("leak", 1, "epochs=12", *fault("Leak", where="step", rank=0, megabytes=8))[1]
         return re.search(r"Memory is growing.*minutes\.", output)[0]
 
 

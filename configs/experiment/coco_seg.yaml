@@ -1,9 +1,7 @@
 # @package _global_
 # Boxes and masks, light enough for a laptop.
 defaults:
-  - override /backbone: timm_light
   - override /model: mask_rcnn_light
-  - override /optim: adamw_light
 
 epochs: 12
 batch_size: 4

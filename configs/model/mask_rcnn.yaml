@@ -1,5 +1,7 @@
 kind: rcnn
 masks: true
+coco: false             # start from torchvision's COCO weights
+weights: null           # a local copy of those
 default_size: 1024
 norm: group             # group or batch
 aligned_rois: true      # false for weights trained with torchvision's half-pixel offset

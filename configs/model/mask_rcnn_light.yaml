@@ -1,16 +1,20 @@
+# @package _global_
 # Narrow heads and few regions, for a laptop.
 defaults:
-  - mask_rcnn
+  - mask_rcnn@model
   - _self_
+  - override /backbone: timm_light
+  - override /optim: adamw_light
 
-default_size: 512
-fpn_channels: 64
-anchor_scale: 4
-proposals: 300
-test_proposals: 200
-rois_per_image: 64
-box_layers: [256, 256]
-mask_channels: 64
-mask_convs: 3
-mask_samples: 1
-mask_rois_per_image: 12
+model:
+  default_size: 512
+  fpn_channels: 48
+  anchor_scale: 3
+  proposals: 300
+  test_proposals: 300
+  rois_per_image: 64
+  box_layers: [256, 256]
+  mask_channels: 48
+  mask_convs: 3
+  mask_samples: 1
+  mask_rois_per_image: 12

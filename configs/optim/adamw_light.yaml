@@ -3,6 +3,6 @@ defaults:
   - adamw
   - _self_
 
-lr: 2.0e-3
-backbone_lr_scale: 0.15
+lr: 1.2e-3
+backbone_lr_scale: 0.25
 warmup_steps: 50

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from detfit.commands.outputs import output_folder
-from detfit.commands.stored import StoredModel, open_checkpoint
+from detfit.commands.stored import StoredModel, open_model
 from detfit.config.compose import Request
 from detfit.config.schema import Config
 from detfit.data.coco_json import read_results, with_user_ids
@@ -43,11 +43,14 @@ class _Task:
 def run(request: Request) -> dict[str, Any]:
     """Returns the content of metrics.json."""
     config = request.config
-    if config.checkpoint and not (config.annotations or config.predictions):
+    names_model = config.checkpoint or {"model", "experiment"} & set(request.typed_keys)
+    if names_model and not (config.annotations or config.predictions):
         return _evaluate_model(request)
     if config.annotations and config.predictions and not config.checkpoint:
         return _evaluate_results(config, Path(config.annotations), Path(config.predictions))
-    raise UserError("eval needs either checkpoint=CKPT, or both annotations=GT.json and predictions=RESULTS.json.")
+    raise UserError(
+        "eval needs either checkpoint=CKPT, a pretrained model=NAME, " "or both annotations=GT.json and predictions=RESULTS.json."
+    )
 
 
 def _evaluate_results(config: Config, annotations: Path, predictions: Path) -> dict[str, Any]:
@@ -82,7 +85,7 @@ def _evaluate_model(request: Request) -> dict[str, Any]:
 
 
 def _plan(request: Request) -> _Task:
-    model = open_checkpoint(request, "eval")
+    model = open_model(request, "eval")
     dataset, split = _choose_split(model)
     announce(dataset)
     known = [dataset.classes[label] for label in matching_classes(dataset.classes, model.blueprint.classes)]
@@ -122,7 +125,9 @@ def _predict_and_score(task: _Task, folder: Path | None, seat: Seat) -> dict[str
         model = task.model.build().to(seat.device)
     precision = resolve_precision(config, seat.device.type == "cuda")
     validation = Validation(task.dataset, task.split, config, task.model.blueprint, precision)
-    loader = ValidationLoader(task.dataset, task.split, config, seat, resize_for(config, model))
+    loader = ValidationLoader(
+        task.dataset, task.split, config, seat, resize_for(config, task.model.blueprint, model.pad_multiple)
+    )
     with progress_bar("eval", len(loader), "batch", shown=seat.is_first) as bar:
         for share in loader:
             validation.add(model, share, seat.device)

@@ -9,8 +9,9 @@ from torch import Tensor
 from detfit.config.compose import Request
 from detfit.config.inherit import inherit
 from detfit.config.schema import Config
+from detfit.data.dataset import COCO_MAX_DETECTIONS
 from detfit.errors import UserError
-from detfit.models.build import Blueprint, rebuild_detector
+from detfit.models.build import Blueprint, build_detector, describe_network, pretrained_classes, rebuild_detector
 from detfit.models.detector import Detector
 from detfit.training.checkpoints import BEST, LAST, CheckpointFolder, read_checkpoint
 
@@ -27,13 +28,29 @@ class StoredModel:
         return rebuild_detector(self.config, self.blueprint, self.weights).eval()
 
 
-def open_checkpoint(request: Request, command: str) -> StoredModel:
-    """`checkpoint` is a file, or a run folder, which stands for its best checkpoint."""
-    if request.config.checkpoint is None:
+def open_model(request: Request, command: str) -> StoredModel:
+    return (
+        _open_checkpoint(request, command) if request.config.checkpoint else _open_pretrained(request.config, command)
+    )
+
+
+def _open_pretrained(config: Config, command: str) -> StoredModel:
+    network = describe_network(config)
+    classes = pretrained_classes(config, network)
+    if classes is None:
         raise UserError(
-            f"{command} needs a trained model. Add checkpoint=CKPT, or checkpoint=RUN_DIR for a run's best."
+            f"This model is not pretrained, and {command} has no checkpoint. Add checkpoint=CKPT (a run folder stands "
+            "for its best), or choose a pretrained model such as model=detr."
         )
-    path = Path(request.config.checkpoint)
+    # torchvision's classes are COCO's ids from 1, and a hub model's are its labels.
+    ids: list[int | str] = [label + (network is None) for label in range(len(classes))]
+    blueprint = Blueprint(classes, ids, COCO_MAX_DETECTIONS, network=network)
+    return StoredModel(config, blueprint, build_detector(config, blueprint).state_dict(), {}, same_data=False)
+
+
+def _open_checkpoint(request: Request, command: str) -> StoredModel:
+    """`checkpoint` is a file, or a run folder, which stands for its best checkpoint."""
+    path = Path(str(request.config.checkpoint))
     if path.is_dir():
         folder = CheckpointFolder(path).path
         path = folder / BEST if (folder / BEST).exists() else folder / LAST

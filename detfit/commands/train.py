@@ -9,9 +9,9 @@ from detfit.distributed.launch import launch
 from detfit.distributed.rank import Seat
 from detfit.distributed.topology import find_topology
 from detfit.distributed.watchdog import Watchdog
-from detfit.messages import command_line, logger
+from detfit.messages import logger
 from detfit.training.fit import fit
-from detfit.training.job import Job, TrainResult, monitored_key
+from detfit.training.job import Job, TrainResult, how_to_resume, monitored_key
 from detfit.training.joining import require_same_request, share_job
 from detfit.training.precision import limit_kernel_caches
 from detfit.training.prepare import prepare
@@ -39,7 +39,7 @@ def run(request: Request) -> TrainResult:
 def _fit(job: Job, seat: Seat) -> TrainResult:
     result = fit(job, seat)
     if not result.finished:
-        logger.info(f"Saved at step {result.step}. Go on with:\n  {command_line('train', f'resume={result.run_dir}')}")
+        logger.info(how_to_resume(result.run_dir, result.step))
     elif result.best_score is not None:
         logger.info(f"Done. The best {monitored_key(job.config)} is {result.best_score:.3f}: {result.best_checkpoint}")
     return result

@@ -27,6 +27,7 @@ COMMANDS = {
         "evaluate",
         (
             "checkpoint=CKPT [data.root=DIR] [split=test] run_dir=OUT",
+            "model=detr data.root=DIR run_dir=OUT",
             "annotations=GT.json predictions=RESULTS.json run_dir=OUT",
         ),
         ("run_dir", "checkpoint", "split", "annotations", "predictions"),

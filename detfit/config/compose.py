@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from detfit.config.checking import check, flatten, unknown_key
-from detfit.config.schema import Config
+from detfit.config.schema import OWN_BACKBONE, Config
 from detfit.errors import UserError, first_line
 
 GROUPS = ("experiment", "model", "backbone", "augment", "optim", "logger")
@@ -45,9 +45,9 @@ def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> R
     if config_dir is not None:
         config_dir = Path(config_dir).expanduser().absolute()
         _refuse_shadowed_files(config_dir)
-        arguments += [f"config_dir={_quoted(str(config_dir))}", f"hydra.searchpath=[{_quoted(f'file://{config_dir}')}]"]
+
     try:
-        values = _run_hydra(arguments)
+        values = _run_hydra(arguments + _search(config_dir))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error, overrides, config_dir)) from None
     return Request(check(values), tuple(overrides))
@@ -66,6 +66,12 @@ def _run_hydra(arguments: list[str]) -> dict[str, Any]:
     with hydra.initialize_config_module("detfit.configs", version_base="1.3"):
         composed = hydra.compose("config", arguments)
         return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+
+
+def _search(config_dir: Path | None) -> list[str]:
+    if config_dir is None:
+        return []
+    return [f"config_dir={_quoted(str(config_dir))}", f"hydra.searchpath=[{_quoted(f'file://{config_dir}')}]"]
 
 
 def _key(override: str) -> str:
@@ -108,8 +114,11 @@ def _explain(error: Exception, overrides: Sequence[str], config_dir: Path | None
         if f"Could not override '{key}'" in str(error):
             if key == "experiment":
                 return f"An experiment is added with a plus sign. Write +{override}."
-            groups = [other for other in overrides if _key(other) in GROUPS and other != override]
-            known = _run_hydra(groups) if config_dir is None else _run_hydra([])
+            known = _run_hydra(
+                [other for other in overrides if _key(other) in GROUPS and other != override] + _search(config_dir)
+            )
+            if key.startswith("backbone.") and known["backbone"].get("kind") == "builtin":
+                return f"{OWN_BACKBONE}."
             return unknown_key(key, list(flatten(known)))
     detail = " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
     return f"Cannot compose the config: {detail.rstrip('.')}. Correct that setting or file."

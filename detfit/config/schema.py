@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+OWN_BACKBONE = "This model brings its own backbone, which can only be frozen. Remove the other backbone settings"
+
 
 class Kind(enum.Enum):
     """What a resume does with a key."""
@@ -127,9 +129,21 @@ class TimmBackbone(Freezing):
     name: Recipe[str]
     pretrained: Recipe[bool]
     weights: Operational[Location | None]
+    drop_path: Recipe[Annotated[float, Field(ge=0, lt=1)]]
 
 
-class CustomBackbone(Target, Freezing):
+class BuiltinBackbone(Freezing):
+    kind: Recipe[Literal["builtin"]]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_freezing(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.keys() & (TimmBackbone.model_fields.keys() - cls.model_fields.keys()):
+            raise ValueError(OWN_BACKBONE)
+        return values
+
+
+class CustomBackbone(Freezing, Target):
     @model_validator(mode="before")
     @classmethod
     def _without_timm_keys(cls, values: Any) -> Any:
@@ -142,12 +156,18 @@ class CustomBackbone(Target, Freezing):
 
 class ImageRule(Section):
     masks: Recipe[bool]
-    resize: Recipe[Literal["longest", "shortest", "stretch"]]
-    default_size: Recipe[Side]
+    resize: Recipe[Literal["longest", "shortest", "stretch"] | None]
+    default_size: Recipe[Side | None]
+
+    @property
+    def brings_backbone(self) -> bool:
+        return False
 
 
 class RcnnModel(ImageRule):
     kind: Literal["rcnn"]
+    coco: bool
+    weights: Operational[Location | None]
     norm: Literal["group", "batch"]
     aligned_rois: bool
     fpn_channels: Count
@@ -166,8 +186,23 @@ class RcnnModel(ImageRule):
     score_threshold: Share
     nms_threshold: Share
 
+    @property
+    def brings_backbone(self) -> bool:
+        return self.coco
 
-class CustomModel(Target, ImageRule):
+
+class TransformersModel(ImageRule):
+    kind: Literal["transformers"]
+    name: str
+    auxiliary_loss: bool
+    score_threshold: Share
+
+    @property
+    def brings_backbone(self) -> bool:
+        return True
+
+
+class CustomModel(ImageRule, Target):
     pass
 
 
@@ -243,8 +278,18 @@ class BuiltinLogger(Section):
     kind: Literal["tensorboard", "none"]
 
 
-Backbone = Annotated[Annotated[TimmBackbone, Tag("timm")] | Annotated[CustomBackbone, Tag("custom")], _BY_KIND]
-Model = Annotated[Annotated[RcnnModel, Tag("rcnn")] | Annotated[CustomModel, Tag("custom")], _BY_KIND]
+Backbone = Annotated[
+    Annotated[TimmBackbone, Tag("timm")]
+    | Annotated[BuiltinBackbone, Tag("builtin")]
+    | Annotated[CustomBackbone, Tag("custom")],
+    _BY_KIND,
+]
+Model = Annotated[
+    Annotated[RcnnModel, Tag("rcnn")]
+    | Annotated[TransformersModel, Tag("transformers")]
+    | Annotated[CustomModel, Tag("custom")],
+    _BY_KIND,
+]
 Logger = Annotated[
     Annotated[BuiltinLogger, Tag("builtin")] | Annotated[Target, Tag("custom")],
     Discriminator(lambda value: "custom" if _variant(value) == "custom" else "builtin"),
@@ -259,6 +304,7 @@ class Config(Section):
     loss_group_size: Recipe[Count | None]
     image_size: Recipe[Side | None]
     exact: Recipe[bool]
+    gradient_checkpointing: Operational[bool]
 
     data: Data
     model: Recipe[Model]
@@ -286,6 +332,19 @@ class Config(Section):
     annotations: Placement[Location | None]
     predictions: Placement[Location | None]
     output: Placement[Location | None]
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        model, hub_model = self.model, isinstance(self.model, TransformersModel)
+        if model.brings_backbone and not isinstance(self.backbone, BuiltinBackbone):
+            raise ValueError(OWN_BACKBONE)
+        if not hub_model and None in (model.resize, model.default_size):
+            raise ValueError("model.resize and model.default_size can be null only for a hub model. Give them values")
+        if isinstance(model, RcnnModel) and model.weights and not model.coco:
+            raise ValueError("model.weights is for the COCO R-CNNs. Use init_from or backbone.weights")
+        if self.loss_group_size is None and (hub_model or getattr(self.backbone, "drop_path", 0)):
+            raise ValueError("This model's loss or stochastic depth pools over images. Set loss_group_size, such as 2")
+        return self
 
     def plain(self) -> dict[str, Any]:
         """As nested dicts and lists, for YAML and for checkpoints."""

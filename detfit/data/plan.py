@@ -85,7 +85,7 @@ class StepPlan:
         return np.concatenate([random.permutation(steps).ravel(), rest])
 
     def _draw(self, source: int, count: int, epoch: int) -> np.ndarray:
-        """The next `count` of an endless series of shuffles, so that every image comes up once before any comes twice."""
+        """The next `count` of an endless series of shuffles: every image comes once before any comes twice."""
         members = np.flatnonzero(self._split.images.sources == source)
         first, skip = divmod(epoch * count, len(members))
         passes = range(first, first + math.ceil((skip + count) / len(members)))

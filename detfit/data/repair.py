@@ -28,7 +28,7 @@ class _MaskFacts:
 
 
 def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, problems: Problems) -> Objects:
-    """`positions` maps the draft's images into `sizes`. The labels of the result are positions in `draft.categories`."""
+    """`positions` maps the draft's images into `sizes`. The labels returned are positions in its categories."""
     images = positions[np.array([item.image for item in draft.objects], np.int64)]
     order = np.argsort(images, kind="stable")[np.count_nonzero(images < 0) :]
     items, images = [draft.objects[row] for row in order.tolist()], images[order]

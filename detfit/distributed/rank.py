@@ -51,7 +51,7 @@ def seated(seat: Seat, store: dist.Store) -> Iterator[None]:
     )
     if not seat.is_first:
         logger.setLevel(logging.ERROR)
-    with signals.handled_by(request_stop):
+    with signals.noticed_by(request_stop):
         signals.unblock()
         collectives.connect(dist.PrefixStore("group", store), seat.rank.number, seat.topology.ranks, seat.device)
         try:

@@ -26,6 +26,27 @@ def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextmanager
+def noticed_by(note: Callable[[int], None]) -> Iterator[None]:
+    """Like `handled_by`, but also while the main thread waits in a collective, where Python runs no handler."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+
+    def listen() -> None:
+        while received := os.read(reading, 1):
+            if received[0] in STOP_SIGNALS:
+                note(received[0])
+
+    threading.Thread(target=listen, daemon=True).start()
+    previous = signal.set_wakeup_fd(writing)
+    try:
+        with handled_by(note):
+            yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        os.close(writing)
+
+
+@contextmanager
 def blocked() -> Iterator[None]:
     """A process started in here is deaf to the stop signals from its first instruction, until it calls `unblock`.
 

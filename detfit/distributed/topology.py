@@ -92,13 +92,20 @@ def _launched() -> tuple[Launcher, int, int, int] | None:
             rank = Rank(number, int(env.get("LOCAL_RANK", number)), int(env.get("GROUP_RANK", number // local_ranks)))
             nodes = int(env.get("GROUP_WORLD_SIZE", -(-ranks // local_ranks)))
             return Launcher("torchrun", rank, env["MASTER_ADDR"], int(env["MASTER_PORT"])), ranks, local_ranks, nodes
-        if SLURMEnvironment.detect() and int(env["SLURM_NTASKS"]) > 1:
-            slurm = SLURMEnvironment(auto_requeue=False)
-            ranks, nodes = slurm.world_size(), int(env.get("SLURM_NNODES", 1))
-            rank = Rank(slurm.global_rank(), slurm.local_rank(), int(env.get("SLURM_NODEID", 0)))
+        # In an interactive allocation the variables describe tasks that nobody has started.
+        if (
+            "SLURM_PROCID" in env
+            and int(env.get("SLURM_NTASKS", 1)) > 1
+            and env.get("SLURM_JOB_NAME") not in ("bash", "interactive")
+        ):
+            ranks, nodes = int(env["SLURM_NTASKS"]), int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", 1))
+            rank = Rank(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), int(env.get("SLURM_NODEID", 0)))
+            node_list = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
+            host = env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(node_list)
+            port = int(env.get("MASTER_PORT") or 15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000)  # as in Lightning
             local_ranks = max(-(-ranks // nodes), rank.local_number + 1)
-            return Launcher("SLURM", rank, slurm.main_address, slurm.main_port), ranks, local_ranks, nodes
-    except (KeyError, ValueError, RuntimeError) as error:
+            return Launcher("SLURM", rank, host, port), ranks, local_ranks, nodes
+    except (KeyError, ValueError) as error:
         raise UserError(
             f"The launcher's environment is incomplete or wrong ({error}). Start the job with torchrun or srun, or "
             "unset RANK, WORLD_SIZE and SLURM_NTASKS."

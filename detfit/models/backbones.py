@@ -1,20 +1,13 @@
-"""The backbone contract, and timm's pyramid networks under it."""
+"""The backbone contract."""
 
-import difflib
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
-import timm
 import torch
-from timm.models import load_state_dict
 from torch import Tensor, nn
 
-from detfit.errors import UserError, first_line
+from detfit.errors import UserError
 from detfit.messages import listing
-from detfit.models.pretrained import downloading
-
-_FINEST_STRIDE = 4
 
 
 class Backbone(nn.Module):
@@ -81,71 +74,3 @@ def check_backbone(backbone: Any) -> None:
             f"{(1, 3, height, width)} it should return {expected}. It returned {returned}. Correct the declaration, "
             "or return (batch, channels, height, width) maps, the finest first."
         )
-
-
-class TimmPyramid(Backbone):
-    """A timm network's feature maps from stride 4 on."""
-
-    def __init__(self, body: Any) -> None:
-        super().__init__()
-        self.body = channels_last(body)
-        levels = body.feature_info.get_dicts()
-        self._first = next(number for number, level in enumerate(levels) if level["reduction"] >= _FINEST_STRIDE)
-        self._returns_nhwc = "NHWC" in str(getattr(body, "output_fmt", ""))
-        self.channels = [level["num_chs"] for level in levels[self._first :]]
-        self.strides = [level["reduction"] for level in levels[self._first :]]
-        self.mean, self.std = body.pretrained_cfg["mean"], body.pretrained_cfg["std"]
-        self._stage_ends = [level["module"] for level in levels]
-
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        maps = self.body(pixels)[self._first :]
-        return [item.permute(0, 3, 1, 2) for item in maps] if self._returns_nhwc else maps
-
-    @property
-    def stages(self) -> list[nn.Module]:  # type: ignore[override]
-        """The stem, then the parameters up to each feature map."""
-        modules = [(name.removeprefix("model."), module) for name, module in self.body.named_modules()]
-        dotted = [f"{name.replace('_', '.')}." for name, _ in modules]  # timm flattens `stages.0` into `stages_0`
-        spans = [
-            [i for i, name in enumerate(dotted) if name.startswith(f"{end.replace('_', '.')}.")]
-            for end in self._stage_ends
-        ]
-        stem_end = spans[self._first - 1][-1] + 1 if self._first else spans[0][0]
-        bounds = [0, stem_end, *(span[-1] + 1 for span in spans[self._first : -1]), len(modules)]
-        return [
-            nn.ParameterList(p for _, module in modules[start:stop] for p in module.parameters(recurse=False))
-            for start, stop in pairwise(bounds)
-        ]
-
-
-def timm_backbone(name: str, pretrained: bool, weights: str | None) -> Backbone:
-    """`weights` is a local file, and takes the place of the download."""
-    if ":" not in name and not timm.is_model(name):
-        close = difflib.get_close_matches(name, timm.list_models(), n=3)
-        raise UserError(f"backbone.name={name} is not a timm model. Try {listing(close) or 'timm.list_models()'}.")
-    options: dict[str, Any] = {"features_only": True}
-    if "swin" in name:
-        options |= {"strict_img_size": False, "drop_path_rate": 0.0}
-    try:
-        body = timm.create_model(name, pretrained=False, **options)
-    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-        raise UserError(
-            f"timm cannot build feature maps from {name}: {first_line(error)}. Choose another backbone.name."
-        ) from error
-    if weights is not None:
-        body = _from_file(name, weights, options)
-    elif pretrained:
-        with downloading(name, "backbone.weights=FILE with a local copy, or backbone.pretrained=false"):
-            body = timm.create_model(name, pretrained=True, **options)
-    return TimmPyramid(body)
-
-
-def _from_file(name: str, weights: str, options: dict[str, Any]) -> nn.Module:
-    try:
-        state = load_state_dict(weights, weights_only=True)
-        return timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"state_dict": state}, **options)
-    except Exception as error:  # pickle, zip and safetensors each have errors of their own
-        raise UserError(
-            f"Cannot load backbone.weights={weights} into {name}: {first_line(error)}. Give that network's state dict, "
-            "as .safetensors or .pth."
-        ) from error

@@ -1,5 +1,6 @@
 """From a config to a detector: for the first time, with its downloads, or again from stored weights."""
 
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,25 +9,29 @@ import torch
 from torch import Tensor, nn
 
 from detfit.config.checking import DATA_PARALLEL_REFUSAL
-from detfit.config.schema import Config, CustomBackbone, RcnnModel
+from detfit.config.schema import Config, CustomBackbone, CustomModel, RcnnModel, TimmBackbone, TransformersModel
 from detfit.config.targets import accepts, add_to_import_path, instantiate
 from detfit.errors import UserError, first_line
 from detfit.messages import logger
-from detfit.models.backbones import check_backbone, timm_backbone
+from detfit.models.backbones import check_backbone
 from detfit.models.detector import Detector
 from detfit.models.norms import settle_norms
 from detfit.models.pretrained import load_matching, named_as_in
+from detfit.models.rcnn.coco_weights import COCO_CLASSES, coco_weights
 from detfit.models.rcnn.model import Rcnn
+from detfit.models.timm_backbones import timm_backbone
 from detfit.structures import Resize
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What building a model needs besides the config. Checkpoints store it, so they open without a dataset."""
+    """What building a model needs besides the config. Checkpoints store it, so they open without a dataset or a hub."""
 
     classes: list[str]
     category_ids: list[int | str]
     max_detections: int
+    objects_per_image: float = 1.0
+    network: dict[str, Any] | None = None  # from `describe_network`
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,26 @@ class InitialWeights:
     classes: list[str] | None
 
 
+def describe_network(config: Config) -> dict[str, Any] | None:
+    """What a hub model says about itself."""
+    return _transformers("loading").describe(config.model) if isinstance(config.model, TransformersModel) else None
+
+
+def pretrained_classes(config: Config, network: dict[str, Any] | None) -> list[str] | None:
+    """The classes that the model detects before any training, or None if it is not a pretrained detector."""
+    if isinstance(config.model, RcnnModel) and config.model.coco:
+        return COCO_CLASSES
+    return network["classes"] if network else None
+
+
 def build_detector(config: Config, blueprint: Blueprint, initial: InitialWeights | None = None) -> Detector:
-    """A model to start a run with: seeded, pretrained as the config says, and then overlaid with `initial`."""
+    """A model to start a run with: seeded, and filled from `initial` or else with the weights that the config names."""
+    initial = initial or _pretrained_detector(config, blueprint)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = _construct(config, blueprint, pretrained=initial is None or not _covers_backbone(initial))
+        model = _construct(
+            config, blueprint, pretrained=not (initial and any("backbone." in n for n in initial.tensors))
+        )
         tensors = named_as_in(model, initial.tensors) if initial else {}
         settle_norms(model, tensors)
     if initial is not None:
@@ -57,39 +77,65 @@ def rebuild_detector(config: Config, blueprint: Blueprint, weights: Mapping[str,
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise UserError(
-            f"The stored weights do not fit the model: {first_line(ValueError(' '.join(str(error).split())))}. Restore "
-            "the model's code and settings, or start a new run from these weights with init_from."
+            f"The stored weights do not fit the model: {' '.join(str(error).split())[:400]} Restore the model's code "
+            "and settings, or start a new run from these weights with init_from."
         ) from error
     return model
 
 
-def resize_for(config: Config, model: Detector) -> Resize:
-    return Resize(config.model.resize, config.image_size or config.model.default_size, model.pad_multiple)
+def resize_for(config: Config, blueprint: Blueprint, pad_multiple: int = 1) -> Resize:
+    """A hub model's own rule and size apply where the config has none."""
+    own = blueprint.network or {}
+    size = config.image_size or config.model.default_size or own["size"]
+    return Resize(config.model.resize or own["resize"], size, pad_multiple)
 
 
 def takes_backbone(config: Config) -> bool:
     add_to_import_path(config.config_dir)
-    return isinstance(config.model, RcnnModel) or accepts(config.model, "backbone")
+    if isinstance(config.model, CustomModel):
+        return accepts(config.model, "backbone")
+    return not config.model.brings_backbone
 
 
-def _covers_backbone(initial: InitialWeights) -> bool:
-    return any("backbone." in name for name in initial.tensors)
+def checkpoint_activations(model: Detector) -> None:
+    """Trade time for memory, in every part of the model that offers it."""
+    timm_parts = [module for module in model.modules() if hasattr(module, "set_grad_checkpointing")]
+    hub_parts = [module for module in model.modules() if getattr(module, "supports_gradient_checkpointing", False)]
+    if not timm_parts and not hub_parts:
+        raise UserError(
+            "gradient_checkpointing=true, but no part of this model has a set_grad_checkpointing method. Add one."
+        )
+    part: Any
+    for part in timm_parts[:1]:
+        part.set_grad_checkpointing(True)
+    for part in hub_parts[:1]:
+        part.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+def _pretrained_detector(config: Config, blueprint: Blueprint) -> InitialWeights | None:
+    model, classes = config.model, pretrained_classes(config, blueprint.network)
+    if isinstance(model, TransformersModel):
+        return InitialWeights(
+            model.name, _transformers("loading").pretrained_weights(model, blueprint.network), classes
+        )
+    if isinstance(model, RcnnModel) and model.coco:
+        return InitialWeights(model.weights or "torchvision's COCO weights", coco_weights(model), classes)
+    return None
 
 
 def _construct(config: Config, blueprint: Blueprint, pretrained: bool) -> Detector:
-    offered: dict[str, Any] = {} if pretrained else {"pretrained": False}
-    if takes_backbone(config):
-        offered["backbone"] = _backbone(config, pretrained)
-    class_count = len(blueprint.classes)
-    if isinstance(config.model, RcnnModel):
-        model = Rcnn(offered["backbone"], class_count, blueprint.max_detections, config.model)
-    else:
-        offered |= {
-            "classes": blueprint.classes,
-            "num_classes": class_count,
-            "max_detections": blueprint.max_detections,
-        }
-        model = instantiate(config.model, masks=config.model.masks, **offered)
+    settings, classes, most = config.model, blueprint.classes, blueprint.max_detections
+    backbone = _backbone(config, pretrained) if takes_backbone(config) else None
+    if isinstance(settings, RcnnModel):
+        return Rcnn(
+            timm_backbone("resnet50", False, None) if backbone is None else backbone, len(classes), most, settings
+        )
+    if isinstance(settings, TransformersModel):
+        return _transformers("adapter").TransformersDetector(
+            settings, blueprint.network, classes, most, blueprint.objects_per_image
+        )
+    offered = {"classes": classes, "num_classes": len(classes), "max_detections": most, "masks": settings.masks}
+    model = instantiate(settings, backbone=backbone, **offered, **({} if pretrained else {"pretrained": False}))
     _refuse_data_parallel(model)
     if not isinstance(model, Detector):
         raise UserError(f"model._target_ gave a {type(model).__name__}. Make it a subclass of detfit.Detector.")
@@ -100,14 +146,25 @@ def _backbone(config: Config, pretrained: bool) -> Any:
     settings = config.backbone
     if isinstance(settings, CustomBackbone):
         backbone = instantiate(settings, **({} if pretrained else {"pretrained": False}))
+    elif isinstance(settings, TimmBackbone):
+        weights = settings.weights if pretrained else None
+        backbone = timm_backbone(settings.name, pretrained and settings.pretrained, weights, settings.drop_path)
     else:
-        backbone = timm_backbone(
-            settings.name, pretrained and settings.pretrained, settings.weights if pretrained else None
-        )
+        raise UserError("This model has no backbone of its own. Choose one, such as backbone=timm.")
     _refuse_data_parallel(backbone)
     if pretrained:
         check_backbone(backbone)
     return backbone
+
+
+def _transformers(module: str) -> Any:
+    try:
+        importlib.import_module("scipy")  # for the matcher
+        return importlib.import_module(f"detfit.models.transformers.{module}")
+    except ImportError as error:
+        raise UserError(
+            f'This needs an extra ({first_line(error)}). In its checkout: pip install ".[transformers]"'
+        ) from error
 
 
 def _refuse_data_parallel(model: object) -> None:

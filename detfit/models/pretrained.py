@@ -28,7 +28,8 @@ def downloading(name: str, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:  # every hub client and HTTP library has errors of its own
         raise UserError(
-            f"Cannot download the weights of {name}: {first_line(error)}\nCheck the name and the network, or set {remedy}."
+            f"Cannot download the weights of {name}: {first_line(error)}\n"
+            f"Check the name and the network, or set {remedy}."
         ) from error
 
 
@@ -61,7 +62,7 @@ def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
 
 
 def named_as_in(model: Detector, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Rename `weights` to the model's names, whatever prefixes DDP, Lightning and torch.compile added on either side."""
+    """Rename `weights` to the model's names, whatever prefixes DDP, Lightning or torch.compile gave either."""
     own = {_bare(name): name for name in model.state_dict()}
     return {own.get(_bare(name), name): tensor for name, tensor in weights.items()}
 

@@ -10,9 +10,9 @@ from lightning.pytorch.callbacks import Checkpoint
 from detfit.distributed import metrics
 from detfit.distributed.activity import activity
 from detfit.errors import DetfitError, StoppedError, UserError
-from detfit.messages import command_line, listing, logger
+from detfit.messages import listing, logger
 from detfit.training.checkpoints import CheckpointFolder, cannot_save
-from detfit.training.job import monitored_key
+from detfit.training.job import how_to_resume, monitored_key
 from detfit.training.module import DetectionModule
 from detfit.training.recorder import Recorder, record_event, show_to_callbacks
 
@@ -124,7 +124,7 @@ class Conductor(Checkpoint):
         raise StoppedError(f"Stopped by a signal. {self._how_to_resume(trainer)}", number)
 
     def _how_to_resume(self, trainer: Trainer) -> str:
-        return f"Saved at step {trainer.global_step}. Go on with:\n  {command_line('train', f'resume={self._job.run_dir}')}"
+        return how_to_resume(self._job.run_dir, trainer.global_step)
 
     def _divergence(self, trainer: Trainer) -> DetfitError:
         trainer.strategy.barrier()

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 from detfit.distributed.activity import activity
 from detfit.distributed.rank import Seat
-from detfit.models.build import rebuild_detector, resize_for
+from detfit.models.build import checkpoint_activations, rebuild_detector, resize_for
 from detfit.training.conductor import Conductor
 from detfit.training.guards import DriftGuard, NonFiniteGuard, UnreadableGuard
 from detfit.training.job import Job, TrainResult
@@ -38,8 +38,10 @@ def fit(job: Job, seat: Seat) -> TrainResult:
     with activity.during("set-up", patient=True):
         model = rebuild_detector(config, job.blueprint, job.weights).to(seat.device)
         job.weights.clear()
+        if config.gradient_checkpointing:
+            checkpoint_activations(model)
         module = DetectionModule(job, model, precision)
-        resize = resize_for(config, model)
+        resize = resize_for(config, job.blueprint, model.pad_multiple)
         if seat.is_first:
             probe(model, config, resize, precision, seat.device)
         guards = [NonFiniteGuard(module), UnreadableGuard(module), DriftGuard(module), MemoryGuard(module, seat)]

@@ -86,5 +86,5 @@ class DriftGuard(StepGuard):
                 groups[tuple(values)].append(rank)
             raise DetfitError(
                 f"The weights have drifted apart by step {trainer.global_step}: the ranks {listing(groups.values())} "
-                f"differ in {listing(apart)}. Look for a model or callback that changes weights or requires_grad itself."
+                f"differ in {listing(apart)}. Look for a model or callback that changes weights itself."
             )

@@ -9,12 +9,13 @@ from torch import Tensor
 from detfit.config.schema import Config
 from detfit.data.dataset import Dataset
 from detfit.data.plan import Sharing, Timeline
+from detfit.messages import command_line
 from detfit.models.build import Blueprint
 
 
 @dataclass
 class RunState:
-    """Besides the step, the weights and the optimiser, this is all that a checkpoint needs. It is equal on all ranks."""
+    """Besides the step, the weights and the optimiser, all that a checkpoint needs. It is equal on all ranks."""
 
     epochs_closed: int = 0  # an epoch closes after its validation, which a resume therefore neither loses nor repeats
     best_score: float | None = None
@@ -52,6 +53,10 @@ def sharing_for(config: Config, ranks: int) -> Sharing:
     if config.loss_group_size is not None:
         return Sharing(ranks, config.loss_group_size, whole_passes=True)
     return Sharing(ranks, config.micro_batch_size, whole_passes=config.exact)
+
+
+def how_to_resume(run_dir: Path, step: int) -> str:
+    return f"Saved at step {step}. Go on with:\n  {command_line('train', f'resume={run_dir}')}"
 
 
 def monitored_key(config: Config) -> str:

@@ -25,7 +25,7 @@ def require_same_request(request: Request) -> None:
 
 
 def share_job(prepare: Callable[[], Job | TrainResult]) -> Job | TrainResult:
-    """Rank 0 prepares the job for all. The others read the dataset themselves, which shows whether they see the same."""
+    """Rank 0 prepares the job for all. The others read the dataset themselves, to show that they see the same."""
     prepared: Job | TrainResult | None = None
     if collectives.rank() == 0:
         with activity.during("set-up: data and weights", patient=True):

@@ -1,5 +1,6 @@
 """The data module. Each rank loads its own share of the step plan, so Lightning must not add a sampler."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -122,3 +123,4 @@ def _as_it_is(share: Any) -> Any:
 
 def _start_worker(rank_pid: int, worker_id: int) -> None:
     signals.die_with(rank_pid)
+    gc.freeze()  # a collection would touch, and so copy, every object inherited from the rank

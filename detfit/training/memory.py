@@ -11,8 +11,8 @@ MB = 2**20
 _BLOCKS = 5
 _LEAST_SAMPLES = 30
 _MOST_SAMPLES = 400
-_LEAST_GROWTH_BYTES = 64 * MB
-_LEAST_GROWTH_SHARE = 0.05
+_LEAST_GROWTH_BYTES = 128 * MB  # the heap alone can creep by half of this as a run warms up
+_LEAST_GROWTH_SHARE = 0.1
 _LEAST_BLOCK_SHARE = 0.5  # of the mean growth between blocks
 
 

@@ -37,7 +37,7 @@ class _Reading:
 
 
 class MemoryGuard(StepGuard):
-    """Each rank follows its own processes at every step. The dearer, shared measurement happens when one votes for it."""
+    """Each rank follows its own processes at every step. The dearer, shared measurement needs a vote."""
 
     def __init__(self, module: DetectionModule, seat: Seat) -> None:
         super().__init__(module)
@@ -83,8 +83,9 @@ class MemoryGuard(StepGuard):
                 record_event(self.module.job, trainer, "growth", process=name, mb_per_minute=60 * rate / MB)
             if headroom.share >= self._settings.memory_fraction:
                 self.module.abort = DetfitError(
-                    f"Memory is nearly full on node {reading.node}: {headroom.used / MB:.0f} of {headroom.limit / MB:.0f} MB "
-                    f"({headroom.name}). Free some, or lower data.workers or micro_batch_size."
+                    f"Memory is nearly full on node {reading.node}: {headroom.used / MB:.0f} of "
+                    f"{headroom.limit / MB:.0f} MB ({headroom.name}). Free some, or lower "
+                    "data.workers or micro_batch_size."
                 )
 
     def _headroom(self, reading: _Reading, readings: list[_Reading]) -> Headroom:

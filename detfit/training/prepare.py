@@ -6,7 +6,7 @@ from pathlib import Path
 
 from detfit.config.compose import Request
 from detfit.config.inherit import changes, inherit
-from detfit.config.schema import Config, Kind, TimmBackbone
+from detfit.config.schema import OWN_BACKBONE, Config, Kind, TimmBackbone
 from detfit.config.targets import targets_in
 from detfit.data.augment import flipped_labels, warn_of_sided_classes
 from detfit.data.dataset import Dataset
@@ -16,8 +16,18 @@ from detfit.distributed.topology import Topology
 from detfit.errors import UserError
 from detfit.evaluation.scoring import FIGURES
 from detfit.messages import logger
-from detfit.models.build import Blueprint, InitialWeights, build_detector, rebuild_detector, takes_backbone
+from detfit.models.build import (
+    Blueprint,
+    InitialWeights,
+    build_detector,
+    checkpoint_activations,
+    describe_network,
+    rebuild_detector,
+    resize_for,
+    takes_backbone,
+)
 from detfit.models.pretrained import read_tensor_file, state_dict_in
+from detfit.structures import Resize
 from detfit.training.checkpoints import Checkpoint, is_detfit
 from detfit.training.freezing import frozen_parameters
 from detfit.training.job import Job, RunState, TrainResult, monitored_key, sharing_for
@@ -45,15 +55,22 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
     _check_dataset(config, dataset)
     fingerprint, epoch_steps = dataset.fingerprint(), steps_per_epoch(dataset.splits["train"], config.batch_size)
     if checkpoint is None:
-        config = config.model_copy(update={"image_size": config.image_size or _automatic_size(config, dataset)})
         timeline, state = Timeline(epoch_steps, config.epochs), RunState()
-        blueprint = Blueprint(list(dataset.classes), dataset.category_ids, dataset.max_detections)
+        usual_objects = float(dataset.splits["train"].objects_per_image().mean())
+        blueprint = Blueprint(
+            list(dataset.classes), dataset.category_ids, dataset.max_detections, usual_objects, describe_network(config)
+        )
+        config = config.model_copy(
+            update={"image_size": config.image_size or _automatic_size(resize_for(config, blueprint), dataset)}
+        )
         model = build_detector(config, blueprint, initial_weights(config))
     else:
         timeline, state = go_on(checkpoint, config, fingerprint, epoch_steps)
         blueprint = checkpoint.blueprint
         model = rebuild_detector(config, blueprint, checkpoint.weights)
     frozen_parameters(model, config)  # for its errors
+    if config.gradient_checkpointing:
+        checkpoint_activations(model)  # likewise
 
     folder = origin.folder
     if folder is None:
@@ -65,6 +82,8 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
     restore_folder(origin, folder, config.save.keep)
     write_config(folder, config)
     _announce_start(job, topology, checkpoint)
+    if topology.gpus and (config.data.root or config.data.sources) and "+experiment=coco_seg" in request.overrides:
+        logger.info("coco_seg is sized for a laptop. On a GPU, +experiment=coco_seg_r50 starts from COCO weights.")
     return job
 
 
@@ -107,7 +126,7 @@ def _check_settings(config: Config, request: Request) -> None:
     built_in = parts[0] == "val" and {f"{kind}_{figure}" for kind in kinds for figure in FIGURES} & set(parts[1:3])
     if not built_in and not targets_in(config.plain()):
         raise UserError(
-            f"val.monitor={config.val.monitor} is not a figure of this run. Use val/{kinds[-1]}_ap, val/bbox_ap50 or the like."
+            f"val.monitor={config.val.monitor} is not a figure of this run. Use val/{kinds[-1]}_ap or the like."
         )
     if config.augment.copy_paste and not config.model.masks:
         raise UserError("augment.copy_paste needs masks, and this model has none. Choose another augment.")
@@ -115,9 +134,7 @@ def _check_settings(config: Config, request: Request) -> None:
         raise UserError("backbone.unfreeze_at is set, but nothing is frozen. Set backbone.freeze too.")
     chosen = [key for key in request.typed_keys if key.partition(".")[0] == "backbone" and "freeze" not in key]
     if chosen and not takes_backbone(config):
-        raise UserError(
-            f"This model brings its own backbone, so {chosen[0]} cannot be set. Remove it, or choose another model."
-        )
+        raise UserError(f"{OWN_BACKBONE}: {chosen[0]}.")
     backbone = config.backbone
     untrained = isinstance(backbone, TimmBackbone) and not (backbone.pretrained or backbone.weights or config.init_from)
     if untrained and takes_backbone(config) and backbone.freeze not in ([], [0]):
@@ -136,12 +153,12 @@ def _check_dataset(config: Config, dataset: Dataset) -> None:
     warn_of_sided_classes(dataset.classes, config.augment)
 
 
-def _automatic_size(config: Config, dataset: Dataset) -> int:
+def _automatic_size(default: Resize, dataset: Dataset) -> int:
     """The model's default, but where that would only enlarge every image, the largest side there is."""
-    if config.model.resize != "longest":
-        return config.model.default_size
+    if default.rule != "longest":
+        return default.size
     largest = 32 * math.ceil(dataset.splits["train"].images.sizes.max() / 32)
-    return min(config.model.default_size, max(largest, _SMALLEST_AUTOMATIC_SIZE))
+    return min(default.size, max(largest, _SMALLEST_AUTOMATIC_SIZE))
 
 
 def _announce_start(job: Job, topology: Topology, checkpoint: Checkpoint | None) -> None:

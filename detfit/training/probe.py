@@ -7,6 +7,7 @@ import torch
 from detfit.config.schema import Config
 from detfit.errors import UserError, first_line
 from detfit.messages import listing, logger
+from detfit.models.contract import check_loss_form
 from detfit.models.detector import Detector
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures import Resize
@@ -22,14 +23,7 @@ def probe(model: Detector, config: Config, resize: Resize, precision: str, devic
     try:
         with autocast(precision, device):
             terms = model.train().losses(batch)
-        if (
-            not isinstance(terms, dict)
-            or not terms
-            or any(getattr(t, "shape", None) not in ((), (1,)) for t in terms.values())
-        ):
-            raise UserError(
-                "A model's losses() must return a dict of tensors, each a scalar or one value for each image."
-            )
+        check_loss_form(terms, batch)
         torch.stack([term.float().sum() for term in terms.values()]).sum().backward()
     except RuntimeError as error:
         if config.exact and "deterministic" in str(error):
@@ -55,8 +49,8 @@ def _warn_of_unused(model: Detector, config: Config) -> None:
     if unused:
         setting = f"backbone.freeze=[{','.join(map(str, [*config.backbone.freeze, *unused]))}]"
         logger.warning(
-            f"These parameters got no gradient from a trial image: {listing(unused)}. That is fine if only some batches "
-            f"use them. If none does, freeze them with {shlex.quote(setting)}."
+            f"These parameters got no gradient from a trial image: {listing(unused)}. That is fine if only some "
+            f"batches use them. If none does, freeze them with {shlex.quote(setting)}."
         )
 
 

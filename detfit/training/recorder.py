@@ -17,7 +17,7 @@ _FLUSH_EVERY_STEPS = 10
 
 
 class Recorder:
-    """Rows wait on their ranks and are merged every few steps, so a step needs no gather. Every method is collective."""
+    """Rows wait on their ranks and are merged every few steps, so a step needs no gather. All ranks call this."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -77,7 +77,7 @@ def refuse_changed_recipe(checkpoint: Checkpoint, config: Config) -> None:
         raise UserError(
             "A resume cannot change the recipe:\n"
             + "".join(f"  {change}\n" for change in different)
-            + "Leave these settings out (resume=DIR alone is enough), or start a new run from the weights with init_from."
+            + "Leave these out (resume=DIR alone is enough), or start a new run from the weights with init_from."
         )
 
 

@@ -14,7 +14,7 @@ def long_run(tiny):
 
 @pytest.mark.parametrize(("where", "process"), [("step", "rank 1"), ("loader", "loader worker 0 of rank 1")])
 def test_a_leak_is_reported_in_the_right_place(long_run, where, process):
-    output = run(*long_run, *fault("Leak", where=where, rank=1, megabytes=4)).output
+    output = run(*long_run, *fault("Leak", where=where, rank=1, megabytes=8)).output
     assert re.findall(r"growing steadily in (.*), by \d+ MB a minute. At that rate it runs out in \d+", output) == [
         process
     ]
@@ -24,7 +24,9 @@ def test_a_healthy_run_logs_its_memory_and_stays_quiet(long_run, tmp_path):
     assert "Memory" not in run(*long_run, "guards.memory_every_seconds=0").output
     readings = [row for row in rows(tmp_path / "run", "system.jsonl") if row["event"] == "memory"]
     assert len(readings) == 60
-    assert readings[-1]["host_mb"] > readings[-1]["ranks_mb"] > readings[-1]["workers_mb"] > 0
+    last = readings[-1]
+    assert min(last["ranks_mb"], last["workers_mb"]) > 0
+    assert last["host_mb"] == pytest.approx(last["ranks_mb"] + last["workers_mb"], abs=0.2)
 
 
 def test_near_the_limit_the_run_is_saved_and_stopped(long_run, tmp_path):

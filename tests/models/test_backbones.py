@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 from detfit.errors import UserError
-from detfit.models.backbones import check_backbone, timm_backbone
+from detfit.models.backbones import check_backbone
 from detfit.models.build import Blueprint, rebuild_detector
+from detfit.models.timm_backbones import timm_backbone
 from tests.helpers import CLASSES, tiny_config, tiny_model
 from tests.user_code.plugins import Convs
 

@@ -61,7 +61,8 @@ class RegionHeads(nn.Module):
         if config.masks:
             self.mask_head = MaskRCNNHeads(channels, [config.mask_channels] * config.mask_convs, 1, norm)
             self.mask_predictor = MaskRCNNPredictor(config.mask_channels, config.mask_channels, class_count + 1)
-            nn.init.normal_(self.mask_predictor.mask_fcn_logits.weight, std=0.001)
+            # From near zero, Adam moves all these weights one way, and the masks cannot fall below or rise above 0.5.
+            nn.init.normal_(self.mask_predictor.mask_fcn_logits.weight, std=config.mask_channels**-0.5)
 
     def score_boxes(self, features: list[Tensor], boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
         """(R, C + 1) class logits and (R, C + 1, 4) box deltas."""

@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import FeaturePyramidNetwork
-from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from detfit.config.schema import RcnnModel
 from detfit.models.backbones import Backbone, channels_last, feature_maps
@@ -14,6 +12,7 @@ from detfit.models.norms import group_norm
 from detfit.models.rcnn.geometry import LossTerm
 from detfit.models.rcnn.heads import RegionHeads, assign_regions
 from detfit.models.rcnn.proposals import AnchorScores, ProposalNetwork, Proposals
+from detfit.models.rcnn.pyramid import pyramid_for
 from detfit.structures import Batch, Instances
 
 
@@ -23,11 +22,12 @@ class Rcnn(Detector):
     def __init__(self, backbone: Backbone, class_count: int, max_detections: int, config: RcnnModel) -> None:
         super().__init__()
         norm = group_norm if config.norm == "group" else nn.BatchNorm2d
-        strides = list(backbone.strides)
+        pyramid = pyramid_for(backbone.channels, backbone.strides, config.fpn_channels, norm)
+        strides = pyramid.strides
         anchor_sides = [config.anchor_scale * stride for stride in [*strides, 2 * strides[-1]]]
         self.pixel_norm = PixelNorm(backbone.mean, backbone.std)
         self.backbone = backbone
-        self.fpn = FeaturePyramidNetwork(list(backbone.channels), config.fpn_channels, LastLevelMaxPool(), norm)
+        self.fpn = pyramid
         self.rpn = ProposalNetwork(config.fpn_channels, anchor_sides, config.rpn_convs, config.anchors_per_image)
         self.roi_heads = RegionHeads(config, strides, class_count, norm)
         for part in (self.fpn, self.rpn, self.roi_heads):
@@ -75,8 +75,7 @@ class Rcnn(Detector):
         ]
 
     def features(self, pixels: Tensor) -> tuple[list[Tensor], AnchorScores]:
-        maps = feature_maps(self.backbone, pixels)
-        features = list(self.fpn({str(level): item for level, item in enumerate(maps)}).values())
+        features = self.fpn(feature_maps(self.backbone, pixels))
         # RoIAlign wants float32 in the standard layout; converting here does it once for both heads.
         for_regions = [item.float().contiguous() for item in features[:-1]]
         return for_regions, self.rpn(pixels, features)
@@ -94,7 +93,7 @@ class Rcnn(Detector):
 
     @staticmethod
     def _sizes(batch: Batch) -> list[Tensor]:
-        return list(torch.tensor(batch.sizes, dtype=torch.float32).to(batch.images.device, non_blocking=True))
+        return list(torch.tensor(batch.sizes, dtype=torch.float32, device=batch.images.device))
 
 
 def _by_image(values: Tensor, groups: list[Tensor]) -> list[Tensor]:

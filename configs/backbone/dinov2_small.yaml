@@ -1,0 +1,6 @@
+defaults:
+  - timm
+  - _self_
+
+name: facebook/dinov2-small
+freeze: all

@@ -1,0 +1,7 @@
+# @package _global_
+# The GPU recipe: Mask R-CNN on a ResNet-50, from COCO weights.
+defaults:
+  - override /model: mask_rcnn_r50_coco
+
+epochs: 24
+batch_size: 8

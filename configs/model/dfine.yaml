@@ -1,0 +1,5 @@
+defaults:
+  - detr
+  - _self_
+
+name: ustc-community/dfine-small-coco

@@ -1,0 +1,6 @@
+defaults:
+  - detr
+  - _self_
+
+name: Roboflow/rf-detr-seg-small
+masks: true

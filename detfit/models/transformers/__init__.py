@@ -1,0 +1,1 @@
+"""DETR, D-FINE and RF-DETR from the transformers library, which is an extra."""

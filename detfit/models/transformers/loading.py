@@ -1,0 +1,75 @@
+"""Reading a transformers detector from the hub or a folder, and building its network for other classes."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from detfit.config.schema import TransformersModel
+from detfit.errors import UserError
+from detfit.messages import listing
+from detfit.models.pretrained import downloading
+
+FAMILIES = ("detr", "d_fine", "rf_detr")
+_REMEDY = "model.name=FOLDER with a copy that save_pretrained wrote"
+
+
+def describe(config: TransformersModel) -> dict[str, Any]:
+    """The network's config and its processor's settings, as plain values. With them it is built without a download."""
+    _quieten()
+    with downloading(config.name, _REMEDY):
+        network = transformers.AutoConfig.from_pretrained(config.name, trust_remote_code=False)
+        processor = transformers.AutoImageProcessor.from_pretrained(config.name, trust_remote_code=False)
+    if network.model_type not in FAMILIES:
+        raise UserError(f"model.name={config.name} is a {network.model_type} model. Choose one of {listing(FAMILIES)}.")
+    if config.masks and not any(name.endswith("InstanceSegmentation") for name in network.architectures or ()):
+        raise UserError(f"model.name={config.name} has no mask head. Set model.masks=false, or use model=rf_detr_seg.")
+    shortest = processor.size.get("shortest_edge")
+    return {
+        "config": json.loads(network.to_json_string(use_diff=False)),
+        "classes": [network.id2label.get(label, "N/A") for label in range(network.num_labels)],
+        "mean": list(processor.image_mean) if processor.do_normalize else [0.0] * 3,
+        "std": list(processor.image_std) if processor.do_normalize else [1.0] * 3,
+        "resize": "shortest" if shortest else "stretch",
+        "size": shortest
+        or processor.size.get("height")
+        or processor.size.get("max_height")
+        or processor.size["longest_edge"],
+    }
+
+
+def pretrained_weights(config: TransformersModel, description: dict[str, Any]) -> dict[str, Tensor]:
+    with downloading(config.name, _REMEDY):
+        network = _network_class(description, config.masks).from_pretrained(config.name)
+    return {f"network.{name}": tensor for name, tensor in network.state_dict().items()}
+
+
+def new_network(config: TransformersModel, description: dict[str, Any], classes: Sequence[str]) -> Any:
+    """Always built from its config, first time or resumed, so that it has the same parameters in the same order."""
+    _quieten()
+    network_class = _network_class(description, config.masks)
+    settings = description["config"] | {"id2label": dict(enumerate(classes)), "label2id": None}
+    settings["auxiliary_loss"] = config.auxiliary_loss
+    is_d_fine = settings["model_type"] == "d_fine"
+    if is_d_fine:
+        # Left alone, a fresh D-FINE ties all layers' heads to the first, though trained ones differ, and keeps
+        # anchors for one image size.
+        settings |= {"tie_word_embeddings": False, "anchor_image_size": None, "eval_size": None}
+    network = network_class(network_class.config_class.from_dict(json.loads(json.dumps(settings))))
+    if is_d_fine:
+        network.class_embed, network.bbox_embed = network.model.decoder.class_embed, network.model.decoder.bbox_embed
+    return network
+
+
+def _network_class(description: dict[str, Any], masks: bool) -> Any:
+    family = description["config"]["model_type"]
+    if family == "rf_detr":
+        return transformers.RfDetrForInstanceSegmentation if masks else transformers.RfDetrForObjectDetection
+    return transformers.DetrForObjectDetection if family == "detr" else transformers.DFineForObjectDetection
+
+
+def _quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()

@@ -1,0 +1,2 @@
+_target_: my_backbone.SmallNet
+width: 16
