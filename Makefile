@@ -1,24 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: demo test lint
 
-install: $(INSTALLED)
-
-$(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
-	touch $@
-
-demo: install
+demo: .venv/.installed-onnx
 	$(BIN)/python -m detfit train +experiment=coco_seg
 
-test: install
+test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2
 
-lint: install
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs detfit with the extra that the target is named after.
+.venv/.installed-%: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	touch $@

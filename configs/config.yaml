@@ -82,4 +82,6 @@ checkpoint: null
 split: val
 annotations: null
 predictions: null
+source: null
+threshold: null         # null: the run's best-F1 threshold
 output: null

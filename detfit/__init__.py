@@ -7,12 +7,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from detfit.api import evaluate, load, train
+    from detfit.commands.predictor import Prediction, Predictor
     from detfit.distributed.metrics import log
     from detfit.errors import DetfitError, StoppedError, UserError
     from detfit.models.backbones import Backbone, check_backbone
     from detfit.models.contract import check_detector
     from detfit.models.detector import Detector
     from detfit.structures import Batch, Instances
+    from detfit.training.job import TrainResult
 
 _HOMES = {
     "Backbone": "models.backbones",
@@ -20,11 +23,17 @@ _HOMES = {
     "Detector": "models.detector",
     "DetfitError": "errors",
     "Instances": "structures",
+    "Prediction": "commands.predictor",
+    "Predictor": "commands.predictor",
     "StoppedError": "errors",
+    "TrainResult": "training.job",
     "UserError": "errors",
     "check_backbone": "models.backbones",
     "check_detector": "models.contract",
+    "evaluate": "api",
+    "load": "api",
     "log": "distributed.metrics",
+    "train": "api",
 }
 
 __all__ = [
@@ -33,11 +42,17 @@ __all__ = [
     "Detector",
     "DetfitError",
     "Instances",
+    "Prediction",
+    "Predictor",
     "StoppedError",
+    "TrainResult",
     "UserError",
     "check_backbone",
     "check_detector",
+    "evaluate",
+    "load",
     "log",
+    "train",
 ]
 
 

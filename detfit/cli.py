@@ -6,13 +6,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import yaml
 
 from detfit.config.commands import COMMANDS, request_for
 from detfit.config.compose import GROUPS, group_options
-from detfit.errors import DetfitError, StoppedError
+from detfit.errors import DetfitError, StoppedError, UserError
 from detfit.messages import printable
 
 
@@ -21,20 +21,27 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, _exit_at_once)
     try:
-        request = request_for(options.command, options.overrides, options.config_dir)
-        if options.cfg:
-            print(yaml.safe_dump(request.config.plain(), sort_keys=False, allow_unicode=True), end="")
-            sys.exit(0)
-        command = importlib.import_module(f"detfit.commands.{COMMANDS[options.command].module}")
-        if COMMANDS[options.command].has_ranks:
-            from detfit.distributed.launch import allow_fork
-
-            allow_fork()
-        command.run(request)
+        _run(options)
     except DetfitError as error:
         print(printable(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
         _exit_after_failure(error.exit_code)
     sys.exit(0)
+
+
+def _run(options: argparse.Namespace) -> None:
+    if options.multirun and (options.command != "train" or options.cfg):
+        raise UserError("--multirun goes with train only, and without --cfg.")
+    arguments: tuple[Any, ...] = (options.overrides, options.config_dir)
+    if not options.multirun:
+        arguments = (request := request_for(options.command, *arguments),)
+    if options.cfg:
+        print(yaml.safe_dump(request.config.plain(), sort_keys=False, allow_unicode=True), end="")
+        return
+    command = COMMANDS[options.command]
+    module = importlib.import_module(f"detfit.commands.{'sweep' if options.multirun else command.module}")
+    if command.has_ranks:
+        importlib.import_module("detfit.distributed.launch").allow_fork()
+    module.run(*arguments)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--cfg", "-c", action="store_true", help="print every setting and exit")
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="your own config groups and Python modules")
+    parser.add_argument("--multirun", "-m", action="store_true", help="train once for each combination: seed=0,1")
     return parser
 
 

@@ -14,6 +14,7 @@ Row = dict[str, Any]
 """A COCO annotation or result. Until it is written out, its ids are an image's position and a class's label."""
 
 PAD_MULTIPLE = 32
+LONG_SIDE_CAP = 1333 / 800  # the COCO convention, when the short side is scaled
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,15 @@ class Resize:
             return max(1, round(size)), max(1, round(size))
         factor = size / max(original)
         if self.rule == "shortest":
-            factor = min(size / min(original), factor * 1333 / 800)  # the COCO convention's cap on the long side
+            factor = min(size / min(original), factor * LONG_SIDE_CAP)
         return max(1, round(height * factor)), max(1, round(width * factor))
+
+    def batches(self, sizes: Sequence[Size], most: int) -> list[tuple[Size, list[int]]]:
+        """For inference: positions in `sizes`, grouped so that a batch pads no image more than it would be alone."""
+        by_shape: dict[Size, list[int]] = {}
+        for position, size in enumerate(sizes):
+            by_shape.setdefault(self.padded([size]), []).append(position)
+        return [(shape, same[i : i + most]) for shape, same in by_shape.items() for i in range(0, len(same), most)]
 
     def padded(self, sizes: Sequence[Size]) -> Size:
         height, width = (-(-max(sides) // self.pad_multiple) * self.pad_multiple for sides in zip(*sizes, strict=True))

@@ -22,13 +22,31 @@ def _detr():
 
 def _dfine():
     backbone = hf.HGNetV2Config(
-        stem_channels=[3, 8, 8], stage_in_channels=[8, 16, 16, 32], stage_mid_channels=[8, 8, 8, 8], stage_out_channels=[16, 16, 32, 32],
-        hidden_sizes=[16, 16, 32, 32], stage_num_blocks=[1, 1, 1, 1], stage_numb_of_layers=[1, 1, 1, 1], out_indices=[2, 3, 4],
+        stem_channels=[3, 8, 8],
+        stage_in_channels=[8, 16, 16, 32],
+        stage_mid_channels=[8, 8, 8, 8],
+        stage_out_channels=[16, 16, 32, 32],
+        hidden_sizes=[16, 16, 32, 32],
+        stage_num_blocks=[1, 1, 1, 1],
+        stage_numb_of_layers=[1, 1, 1, 1],
+        out_indices=[2, 3, 4],
     )
     config = hf.DFineConfig(
-        backbone_config=backbone, encoder_in_channels=[16, 32, 32], encoder_hidden_dim=32, encoder_ffn_dim=32, encoder_attention_heads=2,
-        d_model=32, decoder_in_channels=[32, 32, 32], decoder_ffn_dim=32, decoder_layers=2, decoder_attention_heads=2, num_queries=8,
-        num_denoising=6, depth_mult=0.34, tie_word_embeddings=False, **LABELS,
+        backbone_config=backbone,
+        encoder_in_channels=[16, 32, 32],
+        encoder_hidden_dim=32,
+        encoder_ffn_dim=32,
+        encoder_attention_heads=2,
+        d_model=32,
+        decoder_in_channels=[32, 32, 32],
+        decoder_ffn_dim=32,
+        decoder_layers=2,
+        decoder_attention_heads=2,
+        num_queries=8,
+        num_denoising=6,
+        depth_mult=0.34,
+        tie_word_embeddings=False,
+        **LABELS,
     )
     network = hf.DFineForObjectDetection(config)
     network.config.tie_word_embeddings = True  # as published, though each layer's head is its own
@@ -46,8 +64,17 @@ def _rf_detr(network_class):
         out_features=["stage1", "stage2"],
     )
     config = hf.RfDetrConfig(
-        backbone_config=backbone, d_model=32, decoder_ffn_dim=32, decoder_layers=2, decoder_self_attention_heads=2,
-        decoder_cross_attention_heads=2, num_queries=8, group_detr=2, c2f_num_blocks=1, intermediate_size=32, **LABELS,
+        backbone_config=backbone,
+        d_model=32,
+        decoder_ffn_dim=32,
+        decoder_layers=2,
+        decoder_self_attention_heads=2,
+        decoder_cross_attention_heads=2,
+        num_queries=8,
+        group_detr=2,
+        c2f_num_blocks=1,
+        intermediate_size=32,
+        **LABELS,
     )
     return network_class(config), hf.RfDetrImageProcessor(**SQUARE)
 

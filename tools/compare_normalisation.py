@@ -21,17 +21,17 @@ class PooledOverBatch(Callback):
 
 def main() -> None:
     pooled = (*WITH_FAULTS, "+callbacks.pooled._target_=compare_normalisation.PooledOverBatch")
-    # With the light recipe's 64 regions an image, nearly every image fills its quota and the two hardly differ.
+    # With few mask regions an image, nearly every image fills its quota and the two hardly differ.
     recipe = [
         "+experiment=coco_seg",
         "image_size=128",
-        "epochs=10",
-        "val.every_epochs=10",
-        "model.rois_per_image=128",
+        "epochs=8",
+        "val.every_epochs=8",
+        
         "model.mask_rois_per_image=32",
     ]
     with tempfile.TemporaryDirectory() as name:
-        write_shapes(Path(name, "data"), train=56, val=96, most_objects=12)
+        write_shapes(Path(name, "data"), train=56, val=64, most_objects=12)
         for label, extra in {"per image": (), "over the batch": pooled}.items():
             finals = []
             for seed in range(3):

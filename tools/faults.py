@@ -167,3 +167,10 @@ class RankKeys(Callback):
     def on_validation_end(self, *_: Any) -> None:
         if _rank() == 1:
             detfit.log("val/mine", 7.0)
+
+
+class BrokenCharts(Callback):
+    def __init__(self) -> None:
+        from detfit.report import page
+
+        page.line_chart = None

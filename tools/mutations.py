@@ -106,9 +106,9 @@ MUTATIONS = {
         "more_ranks_than_images",
     ),
     "mixed shapes batched": (
-        "data/batches.py",
-        "resize.padded([self._view(position).size])",
-        "resize.padded([self._view(p).size for p in range(len(reader.split))])",
+        "structures.py",
+        "self.padded([size])",
+        "self.padded(sizes)",
         "whole_validation",
         "alone_as_beside",
     ),

@@ -7,16 +7,17 @@ norm: group             # group or batch
 aligned_rois: true      # false for weights trained with torchvision's half-pixel offset
 fpn_channels: 256
 anchor_scale: 8         # the anchor's side on each pyramid level, in strides
+anchor_positive_iou: 0.7
 rpn_convs: 1
 anchors_per_image: 256
 proposals: 1000
 test_proposals: 1000
 rois_per_image: 512
+roi_samples: 2          # RoIAlign points along each side of a cell
 box_convs: 0
 box_layers: [1024, 1024]
 mask_channels: 256
 mask_convs: 4
-mask_samples: 2         # RoIAlign points along each side of a cell
 mask_rois_per_image: 128
 score_threshold: 0.05
 nms_threshold: 0.5

@@ -3,6 +3,6 @@ defaults:
   - adamw
   - _self_
 
-lr: 1.2e-3
-backbone_lr_scale: 0.25
+lr: 2.0e-3
+backbone_lr_scale: 0.15
 warmup_steps: 50

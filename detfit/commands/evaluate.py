@@ -20,15 +20,18 @@ from detfit.distributed.launch import launch
 from detfit.distributed.rank import Seat
 from detfit.distributed.topology import find_topology
 from detfit.errors import StoppedError, UserError
+from detfit.evaluation.result import Evaluation
 from detfit.evaluation.scoring import FIGURES
 from detfit.messages import listing, logger, progress_bar, table
 from detfit.models.build import resize_for
 from detfit.models.pretrained import matching_classes
+from detfit.report.findings import findings
+from detfit.report.page import never_fatal, write_page
 from detfit.storage import write_json
 from detfit.training.joining import require_same_request
 from detfit.training.loaders import ValidationLoader
 from detfit.training.precision import configure_kernels, resolve_precision
-from detfit.training.validation import Evaluation, Validation
+from detfit.training.validation import Validation, score_split
 
 _OUTPUTS = ("metrics.json", "predictions.json")
 
@@ -49,7 +52,8 @@ def run(request: Request) -> dict[str, Any]:
     if config.annotations and config.predictions and not config.checkpoint:
         return _evaluate_results(config, Path(config.annotations), Path(config.predictions))
     raise UserError(
-        "eval needs either checkpoint=CKPT, a pretrained model=NAME, " "or both annotations=GT.json and predictions=RESULTS.json."
+        "eval needs either checkpoint=CKPT, a pretrained model=NAME, "
+        "or both annotations=GT.json and predictions=RESULTS.json."
     )
 
 
@@ -63,7 +67,8 @@ def _evaluate_results(config: Config, annotations: Path, predictions: Path) -> d
     has_masks = truth_has_masks and (not rows or any("segmentation" in row for row in rows))
     with output_folder(config, "eval", _OUTPUTS[:1]) as folder:
         kinds = ("bbox", "segm") if has_masks else ("bbox",)
-        return _write(Evaluation.of(dataset, "val", rows, list(range(len(split))), kinds, config.val.engine), folder)
+        evaluation = score_split(dataset, "val", rows, list(range(len(split))), kinds, config.val.engine)
+        return _write(evaluation, dataset, "val", folder, str(predictions))
 
 
 def _evaluate_model(request: Request) -> dict[str, Any]:
@@ -140,19 +145,23 @@ def _predict_and_score(task: _Task, folder: Path | None, seat: Seat) -> dict[str
         with activity.during("saving", patient=True):
             rows = with_user_ids(result.evaluation.predictions, task.dataset.splits[task.split])
             write_json(folder / "predictions.json", rows, indent=None)
-            content = _write(result.evaluation, folder)
+            content = _write(
+                result.evaluation, task.dataset, task.split, folder, config.checkpoint or "a pretrained model"
+            )
     return collectives.broadcast(content)
 
 
-def _write(evaluation: Evaluation, folder: Path) -> dict[str, Any]:
+def _write(evaluation: Evaluation, dataset: Dataset, split: str, folder: Path, subject: str) -> dict[str, Any]:
     content = evaluation.as_json()
     write_json(folder / "metrics.json", content)
+    with never_fatal():
+        write_page(folder, f"Evaluation of {subject}.", findings(evaluation, dataset, split), dataset.problems.rows())
     rows = [("", *evaluation.scores)]
     rows += [(name, *(_cell(scores.figures[name]) for scores in evaluation.scores.values())) for name in FIGURES]
     for source, by_kind in evaluation.by_source.items():
         rows.append((f"ap of {source}", *(_cell(scores.figures["ap"]) for scores in by_kind.values())))
     print(table(rows), flush=True)
-    logger.info(f"Scored {len(evaluation.images)} images. AP by class is in {folder / 'metrics.json'}")
+    logger.info(f"Scored {len(evaluation.images)} images. Report: {folder / 'report.html'}")
     return content
 
 

@@ -15,6 +15,8 @@ from detfit.models.build import Blueprint, build_detector, describe_network, pre
 from detfit.models.detector import Detector
 from detfit.training.checkpoints import BEST, LAST, CheckpointFolder, read_checkpoint
 
+_THRESHOLD_WITHOUT_VALIDATION = 0.5
+
 
 @dataclass(frozen=True)
 class StoredModel:
@@ -23,9 +25,23 @@ class StoredModel:
     weights: dict[str, Tensor]
     fingerprint: dict[str, Any]
     same_data: bool  # the request leaves the dataset's location as it was in training
+    best_f1_threshold: float | None = None
+
+    @property
+    def threshold(self) -> float:
+        choices = (self.config.threshold, self.best_f1_threshold, _THRESHOLD_WITHOUT_VALIDATION)
+        return next(choice for choice in choices if choice is not None)
 
     def build(self) -> Detector:
         return rebuild_detector(self.config, self.blueprint, self.weights).eval()
+
+
+def checkpoint_path(given: str) -> Path:
+    """A run folder stands for its best checkpoint."""
+    if not Path(given).is_dir():
+        return Path(given)
+    folder = CheckpointFolder(Path(given)).path
+    return folder / BEST if (folder / BEST).exists() else folder / LAST
 
 
 def open_model(request: Request, command: str) -> StoredModel:
@@ -49,12 +65,7 @@ def _open_pretrained(config: Config, command: str) -> StoredModel:
 
 
 def _open_checkpoint(request: Request, command: str) -> StoredModel:
-    """`checkpoint` is a file, or a run folder, which stands for its best checkpoint."""
-    path = Path(str(request.config.checkpoint))
-    if path.is_dir():
-        folder = CheckpointFolder(path).path
-        path = folder / BEST if (folder / BEST).exists() else folder / LAST
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_checkpoint(checkpoint_path(str(request.config.checkpoint)))
     stored = checkpoint.config
     same_data = not {"data.root", "data.sources"} & set(request.typed_keys)
     if not same_data:  # these paths belonged to the other dataset
@@ -62,4 +73,11 @@ def _open_checkpoint(request: Request, command: str) -> StoredModel:
         located = ("root", "sources", "format", "train", "val", "test")
         stored = stored | {"data": stored["data"] | {key: asked[key] for key in located}}
     config = inherit(request, stored, checkpoint.typed_keys, command)
-    return StoredModel(config, checkpoint.blueprint, checkpoint.validated_weights, checkpoint.fingerprint, same_data)
+    return StoredModel(
+        config,
+        checkpoint.blueprint,
+        checkpoint.validated_weights,
+        checkpoint.fingerprint,
+        same_data,
+        checkpoint.state.last_validation.get("val/best_f1_threshold"),
+    )

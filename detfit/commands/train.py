@@ -41,5 +41,8 @@ def _fit(job: Job, seat: Seat) -> TrainResult:
     if not result.finished:
         logger.info(how_to_resume(result.run_dir, result.step))
     elif result.best_score is not None:
-        logger.info(f"Done. The best {monitored_key(job.config)} is {result.best_score:.3f}: {result.best_checkpoint}")
+        logger.info(
+            f"Done. The best {monitored_key(job.config)} is {result.best_score:.3f}: {result.best_checkpoint}\n"
+            f"Report: {result.run_dir / 'report.html'}"
+        )
     return result

@@ -34,6 +34,12 @@ COMMANDS = {
         has_ranks=True,
     ),
     "check": Command("check", ("data.root=DIR [output=FILE.json]",), ("run_dir", "output")),
+    "predict": Command(
+        "predict",
+        ("checkpoint=CKPT source=FILE_OR_DIR_OR_GLOB run_dir=OUT",),
+        ("run_dir", "checkpoint", "source", "threshold"),
+    ),
+    "export": Command("export", ("checkpoint=CKPT output=MODEL.onnx",), ("checkpoint", "output")),
 }
 
 

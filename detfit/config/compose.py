@@ -4,11 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
+from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
 import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
@@ -53,6 +55,35 @@ def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> R
     return Request(check(values), tuple(overrides))
 
 
+def as_override(key: str, value: Any) -> list[str]:
+    """A Python value as overrides. A dict sets the keys of a section one by one."""
+    if isinstance(value, dict) and "_target_" not in value:
+        return [override for name, item in value.items() for override in as_override(f"{key}.{name}", item)]
+    if key in GROUPS and isinstance(value, str):
+        return [f"{key}={value}"]
+    return [f"{'++' * isinstance(value, dict)}{key}={_literal(value)}"]
+
+
+def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
+    """Every combination of Hydra's sweeps: `seed=0,1`, `optim.lr=choice(...)`, `epochs=range(1,4)`."""
+    choices = []
+    for override in overrides:
+        try:
+            parsed = OverridesParser.create().parse_override(override if "," in override else _quote_path(override))
+        except OverrideParseException:
+            choices.append([override])  # `compose` explains it, or quotes it
+            continue
+        if parsed.is_sweep_override() and not parsed.is_discrete_sweep():
+            raise UserError(f"{override} is a continuous sweep. List the values, or use range(start,stop,step).")
+        sweep = parsed.is_sweep_override() and _key(override) != "run_dir"
+        choices.append(
+            [f"{override.partition('=')[0]}={value}" for value in parsed.sweep_string_iterator()]
+            if sweep
+            else [override]
+        )
+    return [list(trial) for trial in product(*choices)]
+
+
 def group_options(group: str, config_dir: Path | None = None) -> list[str]:
     folders = [_shipped(), *([config_dir] if config_dir else [])]
     return sorted(file.stem for folder in folders for file in (folder / group).glob("*.yaml"))
@@ -80,6 +111,16 @@ def _key(override: str) -> str:
 
 def _quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, str | Path):
+        return _quoted(str(value))
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_literal(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_literal, value))}]"
+    return "null" if value is None else str(value)
 
 
 def _quote_path(override: str) -> str:
@@ -111,6 +152,8 @@ def _explain(error: Exception, overrides: Sequence[str], config_dir: Path | None
         )
     for override in overrides:
         key = _key(override)
+        if "Ambiguous value" in str(error) and override in str(error):
+            return f"{override} has several values. Add --multirun to train with each, or write a list as [a,b]."
         if f"Could not override '{key}'" in str(error):
             if key == "experiment":
                 return f"An experiment is added with a plus sign. Write +{override}."

@@ -172,16 +172,17 @@ class RcnnModel(ImageRule):
     aligned_rois: bool
     fpn_channels: Count
     anchor_scale: Positive
+    anchor_positive_iou: Annotated[float, Field(ge=0.3, le=1)]
     rpn_convs: Count
     anchors_per_image: Count
     proposals: Count
     test_proposals: Count
     rois_per_image: Annotated[int, Field(ge=4)]
+    roi_samples: Count
     box_convs: Whole
     box_layers: Annotated[list[Count], Field(min_length=1)]
     mask_channels: Count
     mask_convs: Count
-    mask_samples: Count
     mask_rois_per_image: Count
     score_threshold: Share
     nms_threshold: Share
@@ -275,7 +276,20 @@ class Guards(Section):
 
 
 class BuiltinLogger(Section):
-    kind: Literal["tensorboard", "none"]
+    kind: Literal["tensorboard", "csv", "none"]
+
+
+class MlflowLogger(Section):
+    kind: Literal["mlflow"]
+    experiment: str
+    tracking_uri: str | None
+
+
+class WeightsAndBiasesLogger(Section):
+    kind: Literal["wandb"]
+    project: str
+    entity: str | None
+    offline: bool
 
 
 Backbone = Annotated[
@@ -291,8 +305,11 @@ Model = Annotated[
     _BY_KIND,
 ]
 Logger = Annotated[
-    Annotated[BuiltinLogger, Tag("builtin")] | Annotated[Target, Tag("custom")],
-    Discriminator(lambda value: "custom" if _variant(value) == "custom" else "builtin"),
+    Annotated[BuiltinLogger, Tag("builtin")]
+    | Annotated[MlflowLogger, Tag("mlflow")]
+    | Annotated[WeightsAndBiasesLogger, Tag("wandb")]
+    | Annotated[Target, Tag("custom")],
+    Discriminator(lambda value: _variant(value) if _variant(value) in ("custom", "mlflow", "wandb") else "builtin"),
 ]
 
 
@@ -331,6 +348,8 @@ class Config(Section):
     split: Placement[Literal["train", "val", "test"]]
     annotations: Placement[Location | None]
     predictions: Placement[Location | None]
+    source: Placement[Location | None]
+    threshold: Placement[Share | None]
     output: Placement[Location | None]
 
     @model_validator(mode="after")

@@ -1,6 +1,5 @@
 """What loader workers build: one rank's share of a training step, or one batch for inference."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -11,7 +10,7 @@ from detfit.data.augment import View, copy_paste
 from detfit.data.images import UnreadableImageError
 from detfit.data.plan import Sharing, StepPlan, Stream, generator
 from detfit.data.samples import SampleReader
-from detfit.structures import Batch, Resize, Sample, Size
+from detfit.structures import Batch, Resize, Sample
 
 
 @dataclass(frozen=True)
@@ -79,14 +78,7 @@ class InferenceShares:
 
     def __init__(self, reader: SampleReader, resize: Resize, batch_size: int, rank: int = 0, ranks: int = 1) -> None:
         self._reader, self._resize = reader, resize
-        by_shape: dict[Size, list[int]] = defaultdict(list)
-        for position in range(len(reader.split)):
-            by_shape[resize.padded([self._view(position).size])].append(position)
-        batches = [
-            (shape, same[i : i + batch_size])
-            for shape, same in by_shape.items()
-            for i in range(0, len(same), batch_size)
-        ]
+        batches = resize.batches([self._view(position).size for position in range(len(reader.split))], batch_size)
         self._batches = batches[rank::ranks]
 
     def __len__(self) -> int:

@@ -146,6 +146,8 @@ def _supervise(processes: Sequence[BaseProcess], store: dist.Store, hang_seconds
 
 def _rank_main(seat: Seat, pipe: Connection, port: int, launcher_pid: int, threads: int) -> None:
     signals.die_with(launcher_pid)
+    for number in signals.STOP_SIGNALS:  # for the moments before and after `seated`, when there is nothing to save
+        signal.signal(number, lambda *_: None)
     torch.set_num_threads(threads)
     activity.reset()
     if sys.platform == "linux":

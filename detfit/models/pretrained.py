@@ -1,5 +1,6 @@
 """Getting weights from a hub or a file, and into a model whose classes may differ."""
 
+import json
 import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +40,10 @@ def read_tensor_file(path: Path) -> Any:
         raise UserError(f"{path} is not a file. Give the path of a checkpoint or a weights file.")
     try:
         if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
+            with safetensors.safe_open(path, "pt") as file:
+                description = (file.metadata() or {}).get("detfit")
+            tensors = safetensors.torch.load_file(path)
+            return json.loads(description) | {"state_dict": tensors} if description else tensors
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # pickle, zip and safetensors each have errors of their own
         if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):

@@ -1,11 +1,13 @@
 """The checkpoint format, and reading and writing it safely."""
 
+import json
 import re
 import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 from torch import Tensor
@@ -47,6 +49,7 @@ class Checkpoint:
     state: RunState
     weights: dict[str, Tensor]
     ema: dict[str, Tensor]
+    resumable: bool
 
     @property
     def validated_weights(self) -> dict[str, Tensor]:
@@ -80,6 +83,7 @@ class Checkpoint:
                 RunState(**stored["state"]),
                 {name.removeprefix("model."): tensor for name, tensor in content["state_dict"].items()},
                 content.get("ema", {}),
+                "optimizer_states" in content,
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is incomplete ({first_line(error)}). Use another checkpoint.") from error
@@ -96,7 +100,7 @@ def is_detfit(content: Any) -> bool:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Raises `UserError` for a damaged file. `torch.load` alone would accept flipped bits, so the CRCs are checked."""
     content = read_tensor_file(path)
-    if is_detfit(content):
+    if is_detfit(content) and path.suffix != ".safetensors":
         try:
             with zipfile.ZipFile(path) as archive:
                 intact = archive.testzip() is None
@@ -105,6 +109,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if not intact:
             raise UserError(f"{path} is damaged: its checksums do not match. Use another checkpoint.")
     return Checkpoint.parse(content, path)
+
+
+def weights_file(path: Path) -> bytes:
+    """A checkpoint's validated weights as safetensors, with its description in the metadata."""
+    checkpoint = read_checkpoint(path)
+    tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in checkpoint.validated_weights.items()}
+    description = {"global_step": checkpoint.step, "detfit": read_tensor_file(path)["detfit"]}
+    return safetensors.torch.save(tensors, {"detfit": json.dumps(description)})
 
 
 class CheckpointFolder:

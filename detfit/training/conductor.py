@@ -15,6 +15,7 @@ from detfit.training.checkpoints import CheckpointFolder, cannot_save
 from detfit.training.job import how_to_resume, monitored_key
 from detfit.training.module import DetectionModule
 from detfit.training.recorder import Recorder, record_event, show_to_callbacks
+from detfit.training.reporting import keep_findings, write_report
 
 _NEVER = 2**62
 
@@ -74,7 +75,6 @@ class Conductor(Checkpoint):
             self._state.epochs_closed = trainer.current_epoch + 1
             if figures is not None:
                 self._judge(trainer, logged)
-            record_event(self._job, trainer, "time", seconds={k: round(v, 3) for k, v in activity.seconds.items()})
         if (
             trainer.should_stop
             or (figures is not None and not self._state.nonfinite_streak)
@@ -98,6 +98,10 @@ class Conductor(Checkpoint):
         is_best = math.isfinite(score) and (state.best_score is None or sign * score > sign * state.best_score)
         if is_best:
             state.best_score, state.best_step = score, trainer.global_step
+        evaluation, self._module.evaluation = self._module.evaluation, None
+        if is_best and evaluation is not None:
+            with activity.during("saving", patient=True):
+                keep_findings(self._job, evaluation, trainer.global_step)
         state.stale_validations = 0 if is_best else state.stale_validations + 1
         shown = dict.fromkeys(key for key in ("val/bbox_ap", "val/segm_ap", monitor) if key in logged)
         summary = "  ".join(f"{key} {logged[key]:.3f}" for key in shown)
@@ -116,6 +120,9 @@ class Conductor(Checkpoint):
                     self._checkpoints.publish(path, self._state.best_step == step, self._config.save.keep)
             except OSError as error:
                 raise cannot_save(self._checkpoints.path, error) from error
+            record_event(self._job, trainer, "time", seconds={k: round(v, 3) for k, v in activity.seconds.items()})
+            if trainer.is_global_zero:
+                write_report(self._job, self._state, step)
         trainer.strategy.barrier()  # no rank may end the job while rank 0 is writing
         self._saved_at = time.monotonic()
 

@@ -51,7 +51,7 @@ def fit(job: Job, seat: Seat) -> TrainResult:
             num_nodes=seat.topology.nodes,
             max_epochs=config.epochs,
             callbacks=[*build_callbacks(config), *guards, Progress(module), Conductor(module)],
-            logger=build_loggers(config, job.run_dir, job.first_step) or False,
+            logger=(seat.is_first and build_loggers(config, job.run_dir, job.first_step)) or False,
             default_root_dir=job.run_dir,
             use_distributed_sampler=False,
             reload_dataloaders_every_n_epochs=1,

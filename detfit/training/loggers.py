@@ -1,21 +1,27 @@
 """The logger and the callbacks that the config names."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from detfit.config.schema import Config, Target
+from detfit.config.schema import Config, MlflowLogger, Target, WeightsAndBiasesLogger
 from detfit.config.targets import add_to_import_path, check_arguments, instantiate
 from detfit.errors import UserError
+from detfit.training.trackers import mlflow_logger, wandb_logger
 
 
 def build_loggers(config: Config, run_dir: Path, first_step: int) -> list[Logger]:
-    """Each goes on with the same run after a resume. The recorder sends the rows of `first_step` again."""
+    """Each goes on with the same run after a resume. Call this on rank 0 only."""
     settings = config.logger
     if isinstance(settings, Target):
         return [_checked(instantiate(settings), Logger, settings)]
+    if isinstance(settings, MlflowLogger):
+        return [mlflow_logger(settings, config, run_dir)]
+    if isinstance(settings, WeightsAndBiasesLogger):
+        return [wandb_logger(settings, config, run_dir)]
     if settings.kind == "tensorboard":
         # purge_step hides what a killed run had logged past its last checkpoint.
         return [
@@ -31,6 +37,8 @@ def build_callbacks(config: Config) -> list[Callback]:
 def check_plugins(config: Config) -> None:
     """Find import and argument errors before any rank starts."""
     add_to_import_path(config.config_dir)
+    if isinstance(config.logger, MlflowLogger | WeightsAndBiasesLogger) and not find_spec(extra := config.logger.kind):
+        raise UserError(f'logger={extra} needs an extra. In detfit\'s checkout: pip install ".[{extra}]"')
     for target in (config.logger, *config.callbacks.values()):
         if isinstance(target, Target):
             check_arguments(target)

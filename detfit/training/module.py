@@ -12,6 +12,7 @@ from detfit.data.batches import Share
 from detfit.distributed import metrics
 from detfit.distributed.activity import activity
 from detfit.errors import DetfitError
+from detfit.evaluation.result import Evaluation
 from detfit.models.detector import Detector
 from detfit.structures import Batch
 from detfit.training.agreement import Agreement, StepOutcome, Votes, agree
@@ -24,7 +25,7 @@ from detfit.training.optimizer import build_optimizer, lr_factor, set_lr
 from detfit.training.out_of_memory import explained
 from detfit.training.precision import adjust_loss_scale, autocast
 from detfit.training.recorder import show_to_callbacks
-from detfit.training.validation import Evaluation, Validation
+from detfit.training.validation import Validation
 
 
 class DetectionModule(LightningModule):

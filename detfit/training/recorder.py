@@ -1,17 +1,19 @@
 """Writes metrics.jsonl, and sends the same rows to the loggers: one row for each step, and one as an epoch closes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from detfit.distributed import collectives, metrics
 from detfit.distributed.metrics import Entry
 from detfit.training.agreement import StepOutcome
 from detfit.training.job import Job
 from detfit.training.run_folder import METRICS, SYSTEM, append_rows, read_rows
+from detfit.training.trackers import write_csv
 
 _FLUSH_EVERY_STEPS = 10
 
@@ -27,7 +29,8 @@ class Recorder:
         metrics.take()
         if trainer.is_global_zero and self._job.first_step:
             rows = read_rows(self._job.run_dir / METRICS)
-            self._send(trainer, [row for row in rows if row["step"] == self._job.first_step])
+            boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+            self._send(boards, [row for row in rows if row["step"] == self._job.first_step])  # it has just purged these
 
     def add_step(self, trainer: Trainer, outcome: StepOutcome) -> None:
         row = {"step": trainer.global_step, "epoch": trainer.current_epoch, "train/lr": outcome.lr}
@@ -52,16 +55,18 @@ class Recorder:
             merged = [row | metrics.merge(entries) for (row, _), *entries in zip(self._waiting, *by_rank, strict=True)]
             rows = [{key: value for key, value in row.items() if math.isfinite(value)} for row in merged]
             append_rows(self._job.run_dir / METRICS, rows, sync)
-            self._send(trainer, rows)
+            self._send(trainer.loggers, rows)
+            if sync and getattr(self._job.config.logger, "kind", None) == "csv":
+                write_csv(self._job.run_dir)
             for logger in trainer.loggers if sync else ():
                 if isinstance(logger, TensorBoardLogger):
                     logger.experiment.flush()
         self._waiting.clear()
 
     @staticmethod
-    def _send(trainer: Trainer, rows: list[dict[str, Any]]) -> None:
+    def _send(loggers: Sequence[Logger], rows: list[dict[str, Any]]) -> None:
         for row in rows:
-            for logger in trainer.loggers:
+            for logger in loggers:
                 logger.log_metrics({key: value for key, value in row.items() if key != "step"}, row["step"])
 
 

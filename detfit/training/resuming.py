@@ -14,7 +14,7 @@ from detfit.storage import OUTPUT_MARKER, atomic_copy
 from detfit.training.checkpoints import BEST, Checkpoint, CheckpointFolder, read_checkpoint
 from detfit.training.job import RunState
 from detfit.training.optimizer import lr_factor
-from detfit.training.run_folder import CONFIG, METRICS, copy_records, locked
+from detfit.training.run_folder import CONFIG, FINDINGS, METRICS, copy_records, locked
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ def find_origin(config: Config, held: ExitStack) -> Origin:
     if source is not None and in_place:
         held.enter_context(locked(source))
     named = None if given.is_dir() else read_checkpoint(given)
+    if named and not named.resumable:
+        raise UserError(f"{given} holds weights only, so it cannot be resumed. Start a run from it with init_from.")
     newest = CheckpointFolder(source).newest_sound() if source and (in_place or not named) else None
     if named and newest and named.position < newest.position:
         raise UserError(
@@ -121,6 +123,8 @@ def restore_folder(origin: Origin, folder: Path, keep: int) -> None:
         best = source / "checkpoints" / BEST if source else None
         if best and best.exists() and _step_of(best) == best_step:
             atomic_copy(best, checkpoints.path / BEST)
+            if (findings := best.parents[1] / FINDINGS).exists():
+                atomic_copy(findings, folder / FINDINGS)
         elif best_step not in (None, checkpoint.step):
             logger.warning(
                 f"The best weights so far (step {best_step}) are gone; best.ckpt appears once they are beaten."

@@ -20,6 +20,7 @@ from detfit.messages import logger
 from detfit.storage import OUTPUT_MARKER, PARTIAL_SUFFIX, atomic_write, make_folder
 
 METRICS, SYSTEM, CONFIG = "metrics.jsonl", "system.jsonl", "config.yaml"
+FINDINGS = ".findings.json"  # of the best validation, for the report
 _LOCK_PATIENCE_SECONDS = 2  # the processes of a killed job take a moment to go
 
 

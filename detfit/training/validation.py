@@ -3,8 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +14,8 @@ from detfit.data.dataset import Dataset
 from detfit.data.intake import refuse_too_many_unreadable
 from detfit.distributed import collectives
 from detfit.distributed.activity import activity
+from detfit.evaluation.errors import find_errors
+from detfit.evaluation.result import Evaluation
 from detfit.evaluation.rows import detection_rows
 from detfit.evaluation.scoring import Engine, Scores, Truth, score
 from detfit.messages import listing, logger
@@ -27,55 +28,21 @@ from detfit.training.precision import autocast
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    truth: Truth
-    predictions: list[Row]
-    images: list[int]  # those that were scored
-    scores: dict[str, Scores]  # by kind: bbox, segm
-    by_source: dict[str, dict[str, Scores]]  # empty unless the dataset is combined
+def score_split(
+    dataset: Dataset, name: str, predictions: list[Row], images: list[int], kinds: Sequence[str], engine: Engine
+) -> Evaluation:
+    split = dataset.splits[name]
+    sizes = [split.size(position) for position in range(len(split))]
+    truth = Truth(dataset.classes, sizes, truth_rows(split, "segm" in kinds), dataset.max_detections)
 
-    @classmethod
-    def of(
-        cls,
-        dataset: Dataset,
-        name: str,
-        predictions: list[Row],
-        images: list[int],
-        kinds: Sequence[str],
-        engine: Engine,
-    ) -> "Evaluation":
-        split = dataset.splits[name]
-        sizes = [split.size(position) for position in range(len(split))]
-        truth = Truth(dataset.classes, sizes, truth_rows(split, "segm" in kinds), dataset.max_detections)
+    def scores(chosen: list[int]) -> dict[str, Scores]:
+        return {kind: score(truth, predictions, kind, chosen, engine) for kind in kinds}
 
-        def scores(chosen: list[int]) -> dict[str, Scores]:
-            return {kind: score(truth, predictions, kind, chosen, engine) for kind in kinds}
-
-        sources = split.sources if len(split.sources) > 1 else ()
-        by_source = {source.name: scores([p for p in images if split.source(p) is source]) for source in sources}
-        return cls(truth, predictions, images, scores(images), by_source)
-
-    def as_json(self) -> dict[str, Any]:
-        """The content of metrics.json."""
-        content = _figures(self.scores) | {f"{kind}_ap_by_class": s.ap_by_class for kind, s in self.scores.items()}
-        content |= {"images": len(self.images), "max_detections": self.truth.max_detections}
-        return content | (
-            {"sources": {name: _figures(s) for name, s in self.by_source.items()}} if self.by_source else {}
-        )
-
-    def as_metrics(self) -> dict[str, float]:
-        """The keys of a validation's row in metrics.jsonl. A figure without any truth is left out."""
-        flat = _figures(self.scores)
-        for kind, scores in self.scores.items():
-            flat |= {f"{kind}_ap/{name}": value for name, value in scores.ap_by_class.items()}
-        for source, by_kind in self.by_source.items():
-            flat |= {f"{source}/{key}": value for key, value in _figures(by_kind).items()}
-        return {f"val/{key}": value for key, value in flat.items() if value is not None}
-
-
-def _figures(by_kind: dict[str, Scores]) -> dict[str, Any]:
-    return {f"{kind}_{name}": value for kind, scores in by_kind.items() for name, value in scores.figures.items()}
+    sources = split.sources if len(split.sources) > 1 else ()
+    by_source = {source.name: scores([p for p in images if split.source(p) is source]) for source in sources}
+    return Evaluation(
+        truth, predictions, images, scores(images), by_source, find_errors(truth.rows, predictions, images)
+    )
 
 
 class ValidationResult(NamedTuple):
@@ -117,9 +84,7 @@ class Validation:
             kinds = ("bbox", "segm") if self._config.model.masks else ("bbox",)
             with activity.during("scoring the validation", patient=True):
                 evaluation = _unless_stopped(
-                    lambda: Evaluation.of(
-                        self._dataset, self._name, predictions, images, kinds, self._config.val.engine
-                    )
+                    lambda: score_split(self._dataset, self._name, predictions, images, kinds, self._config.val.engine)
                 )
         figures, stop = collectives.broadcast((evaluation.as_metrics() if evaluation else None, activity.stop_signal))
         return ValidationResult(figures, stop if figures is None else 0, evaluation)

@@ -80,7 +80,7 @@ def test_two_torchrun_nodes_give_the_result_of_one(exact, one_node, tmp_path):
 def test_a_torchrun_restart_goes_on_from_the_checkpoint(exact, one_node, tmp_path):
     trouble = fault("Trouble", what="die", where="step", nth=11)  # in the second epoch, and never in the shorter rest
     agent = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    codes, output = torchrun([*agent, "-m", "detfit", "--", *exact, *trouble, "resume=auto", "run_dir=run", "epochs=2"])
+    codes, output = torchrun([*agent, "-m", "detfit", *exact, *trouble, "resume=auto", "run_dir=run", "epochs=2"])
     assert codes == [0], output
     assert "Resuming" in output
     assert differences(tmp_path / "run", one_node) == []

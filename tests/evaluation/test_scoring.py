@@ -18,7 +18,7 @@ from detfit.errors import UserError
 from detfit.evaluation.rows import detection_rows, mask_rle
 from detfit.evaluation.scoring import FIGURES
 from detfit.structures import Instances, Resize
-from detfit.training.validation import Evaluation
+from detfit.training.validation import score_split
 from tests.helpers import coco, load, write_text
 
 engines = pytest.mark.parametrize("engine", ["hotcoco", "pycocotools"])
@@ -66,7 +66,7 @@ def test_the_truth_scores_1_after_the_real_resize_pad_and_decode(shapes, rule):
             target = reader.target(position, View.plain(split.size(position), resize))
             found = Instances(target.boxes, target.labels, target.masks.float(), torch.ones(len(target)))
             predictions += detection_rows(found, position, size, split.size(position))
-    figures = Evaluation.of(dataset, "val", predictions, list(range(9)), ("bbox", "segm"), "hotcoco").as_json()
+    figures = score_split(dataset, "val", predictions, list(range(9)), ("bbox", "segm"), "hotcoco").as_json()
     assert (figures["bbox_ap"], figures["segm_ap"]) == pytest.approx((1, 1))
 
 

@@ -67,7 +67,7 @@ def test_a_small_box_far_right_survives_assignment_and_decoding_under_bf16(monke
         proposals, deltas = positives[0], positives[3].bfloat16()[:, None].expand(-1, 4, -1)
         monkeypatch.setattr(model.roi_heads.config, "__dict__", vars(model.roi_heads.config) | {"nms_threshold": 1.0})
         logits = torch.tensor([0.0, 9, 0, 0]).expand(len(proposals), -1)
-        found = model.roi_heads.detections(proposals, logits, deltas, torch.tensor([32.0, 1344]), 100)
+        found = model.roi_heads.detections(proposals, logits, deltas, torch.tensor([32.0, 1344]), 0.05, 100)
     assert len(found) > 1, "the true box itself, and at least one proposal"
     assert (found.boxes - box).abs().max() < 0.05
     assert anchors.dtype == torch.float32 and box_iou(box, anchors).max() > 0.5

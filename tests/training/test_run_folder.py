@@ -61,7 +61,7 @@ def test_a_moved_dataset_works(stopped, shapes, tmp_path):
 
 def test_a_changed_recipe_is_refused_with_the_differences(stopped):
     output = run("train", "resume=run", "batch_size=8", "optim.lr=0.5", "epochs=1", expect=2).output
-    assert all(line in output for line in ("batch_size: 4 -> 8", "optim.lr: 0.0012 -> 0.5", "epochs: 2 -> 1"))
+    assert all(line in output for line in ("batch_size: 4 -> 8", "optim.lr: 0.002 -> 0.5", "epochs: 2 -> 1"))
 
 
 def test_changed_data_is_refused_unless_allowed_and_changed_classes_always(stopped, shapes, tmp_path):

@@ -66,12 +66,12 @@ class RegionHeads(nn.Module):
 
     def score_boxes(self, features: list[Tensor], boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
         """(R, C + 1) class logits and (R, C + 1, 4) box deltas."""
-        logits, deltas = self.box_predictor(self.box_head(self._pool(features, boxes, _BOX_SIDE, samples=2)))
+        logits, deltas = self.box_predictor(self.box_head(self._pool(features, boxes, _BOX_SIDE)))
         return logits.float(), deltas.float().reshape(-1, self.box_predictor.cls_score.out_features, 4)
 
     def mask_logits(self, features: list[Tensor], boxes: list[Tensor], classes: Tensor) -> Tensor:
         """(R, 28, 28), for each box's own class."""
-        logits = self.mask_predictor(self.mask_head(self._pool(features, boxes, _MASK_SIDE, self.config.mask_samples)))
+        logits = self.mask_predictor(self.mask_head(self._pool(features, boxes, _MASK_SIDE)))
         return _for_class(logits, classes).float()
 
     def box_losses(self, features: list[Tensor], regions: list[Regions]) -> dict[str, LossTerm]:
@@ -100,18 +100,20 @@ class RegionHeads(nn.Module):
         losses = F.binary_cross_entropy_with_logits(logits, torch.cat(wanted), reduction="none").mean(dim=(1, 2))
         return LossTerm.of(losses, image_numbers(boxes), len(regions))
 
-    def detections(self, proposals: Tensor, logits: Tensor, deltas: Tensor, size: Tensor, most: int) -> Instances:
+    def detections(
+        self, proposals: Tensor, logits: Tensor, deltas: Tensor, size: Tensor, least_score: float, most: int
+    ) -> Instances:
         """One image's boxes after thresholding and NMS within each class."""
         scores = logits.softmax(dim=1)[:, 1:]
         boxes = clip(BOX_CODER.decode(deltas[:, 1:], proposals[:, None]), size)
-        rows, labels = torch.nonzero((scores > self.config.score_threshold) & has_area(boxes, 1e-2)).unbind(dim=1)
+        rows, labels = torch.nonzero((scores > least_score) & has_area(boxes, 1e-2)).unbind(dim=1)
         boxes, scores = boxes[rows, labels], scores[rows, labels]
         keep = batched_nms(boxes, scores, labels, self.config.nms_threshold)[:most]
         return Instances(boxes[keep], labels[keep], scores=scores[keep])
 
-    def _pool(self, features: list[Tensor], boxes: list[Tensor], side: int, samples: int) -> Tensor:
+    def _pool(self, features: list[Tensor], boxes: list[Tensor], side: int) -> Tensor:
         with float32(features[0].device):
-            return pool(features, self.strides, boxes, side, samples, self.config.aligned_rois)
+            return pool(features, self.strides, boxes, side, self.config.roi_samples, self.config.aligned_rois)
 
 
 def _for_class(values: Tensor, classes: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from detfit.config.schema import RcnnModel
 from detfit.models.backbones import Backbone, channels_last, feature_maps
@@ -19,20 +20,21 @@ from detfit.structures import Batch, Instances
 class Rcnn(Detector):
     """Layers run under autocast and their outputs are cast to float32 at once, so all geometry is float32."""
 
+    traceable = True
+
     def __init__(self, backbone: Backbone, class_count: int, max_detections: int, config: RcnnModel) -> None:
         super().__init__()
         norm = group_norm if config.norm == "group" else nn.BatchNorm2d
         pyramid = pyramid_for(backbone.channels, backbone.strides, config.fpn_channels, norm)
         strides = pyramid.strides
-        anchor_sides = [config.anchor_scale * stride for stride in [*strides, 2 * strides[-1]]]
         self.pixel_norm = PixelNorm(backbone.mean, backbone.std)
         self.backbone = backbone
         self.fpn = pyramid
-        self.rpn = ProposalNetwork(config.fpn_channels, anchor_sides, config.rpn_convs, config.anchors_per_image)
+        self.rpn = ProposalNetwork(config, [*strides, 2 * strides[-1]])
         self.roi_heads = RegionHeads(config, strides, class_count, norm)
         for part in (self.fpn, self.rpn, self.roi_heads):
             channels_last(part)
-        self.config, self.max_detections = config, max_detections
+        self.config, self.max_detections, self.score_threshold = config, max_detections, config.score_threshold
         self.pad_multiple = max(self.pad_multiple, strides[-1])
         # Crowded images need more proposals than detections.
         self.train_proposals = max(config.proposals, 2 * max_detections)
@@ -55,16 +57,7 @@ class Rcnn(Detector):
         return term.sums / term.counts.clamp(min=1)
 
     def predict(self, batch: Batch) -> list[Instances]:
-        return self.detect(self.pixel_norm(batch.images, batch.sizes), self._sizes(batch))
-
-    def detect(self, pixels: Tensor, sizes: list[Tensor]) -> list[Instances]:
-        features, scores = self.features(pixels)
-        proposals = [found.boxes for found in self._proposals(scores, sizes, self.test_proposals)]
-        logits, deltas = (_by_image(output, proposals) for output in self.roi_heads.score_boxes(features, proposals))
-        found = [
-            self.roi_heads.detections(*inputs, most=self.max_detections)
-            for inputs in zip(proposals, logits, deltas, sizes, strict=True)
-        ]
+        features, found = self._detect(self.pixel_norm(batch.images, batch.sizes), self._sizes(batch))
         if not self.config.masks:
             return found
         boxes = [item.boxes for item in found]
@@ -72,6 +65,25 @@ class Rcnn(Detector):
         return [
             replace(item, masks=own, mask_regions=item.boxes)
             for item, own in zip(found, _by_image(masks, boxes), strict=True)
+        ]
+
+    def predict_traced(self, image: Tensor, size: Tensor) -> Instances:
+        """`predict` for the ONNX export: one unpadded (1, 3, h, w) image, with its size as a tensor."""
+        margins = [(self.pad_multiple - side % self.pad_multiple) % self.pad_multiple for side in image.shape[2:]]
+        features, (found,) = self._detect(F.pad(self.pixel_norm(image), (0, margins[1], 0, margins[0])), [size])
+        if not self.config.masks:
+            return found
+        # One spare box, because onnxruntime cannot normalise an empty batch.
+        boxes, labels = torch.cat([found.boxes, torch.zeros(1, 4)]), torch.cat([found.labels, torch.tensor([0])])
+        return replace(found, masks=self.roi_heads.mask_logits(features, [boxes], labels + 1).sigmoid()[:-1])
+
+    def _detect(self, pixels: Tensor, sizes: list[Tensor]) -> tuple[list[Tensor], list[Instances]]:
+        features, scores = self.features(pixels)
+        proposals = [found.boxes for found in self._proposals(scores, sizes, self.test_proposals)]
+        logits, deltas = (_by_image(output, proposals) for output in self.roi_heads.score_boxes(features, proposals))
+        images = zip(proposals, logits, deltas, sizes, strict=True)
+        return features, [
+            self.roi_heads.detections(*image, self.score_threshold, self.max_detections) for image in images
         ]
 
     def features(self, pixels: Tensor) -> tuple[list[Tensor], AnchorScores]:

@@ -11,6 +11,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import nms
 
+from detfit.config.schema import RcnnModel
 from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, image_numbers, match, sample
 from detfit.structures import Batch
 
@@ -32,13 +33,14 @@ class Proposals(NamedTuple):
 
 
 class ProposalNetwork(nn.Module):
-    def __init__(self, channels: int, anchor_sides: Sequence[float], convs: int, anchors_per_image: int) -> None:
+    def __init__(self, config: RcnnModel, strides: Sequence[int]) -> None:
         super().__init__()
-        self.head = RPNHead(channels, len(_ASPECT_RATIOS), conv_depth=convs)
+        anchor_sides = [config.anchor_scale * stride for stride in strides]
+        self.head = RPNHead(config.fpn_channels, len(_ASPECT_RATIOS), conv_depth=config.rpn_convs)
         self.anchor_generator = AnchorGenerator(
             [(side,) for side in anchor_sides], [_ASPECT_RATIOS] * len(anchor_sides)
         )
-        self.anchors_per_image = anchors_per_image
+        self.config = config
 
     def forward(self, pixels: Tensor, features: list[Tensor]) -> AnchorScores:
         logit_maps, delta_maps = ([item.float() for item in maps] for maps in self.head(features))
@@ -69,8 +71,8 @@ class ProposalNetwork(nn.Module):
         identities = torch.arange(len(scores.anchors), device=scores.anchors.device)
         chosen, positives, wanted = [], [], []
         for target, seed in zip(batch.targets, batch.seeds, strict=True):
-            matches = match(target.boxes, scores.anchors, low=0.3, high=0.7, rescue=True)
-            rows = sample(matches, identities, seed, self.anchors_per_image, positive_share=0.5)
+            matches = match(target.boxes, scores.anchors, low=0.3, high=self.config.anchor_positive_iou, rescue=True)
+            rows = sample(matches, identities, seed, self.config.anchors_per_image, positive_share=0.5)
             anchors = scores.anchors[rows]
             chosen.append(rows)
             positives.append(matches.positive[rows])
@@ -86,4 +88,6 @@ class ProposalNetwork(nn.Module):
 
 def best(scores: Tensor, count: int) -> Tensor:
     """The positions of the highest scores. Ties, which bf16 makes common, go to the first."""
+    if torch.jit.is_tracing():  # ONNX has no stable sort, but its ordinary one breaks ties the same way
+        return scores.argsort(descending=True)[:count]
     return scores.argsort(descending=True, stable=True)[:count]

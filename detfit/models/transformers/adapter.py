@@ -36,10 +36,10 @@ class TransformersDetector(Detector):
         self.pixel_norm = PixelNorm(description["mean"], description["std"])
         self.network = new_network(config, description, classes)
         self.network.loss_function = local_float32(self.network.loss_function)
-        self.config, self.class_count = config, len(classes)
+        self.config, self.class_count, self.score_threshold = config, len(classes), config.score_threshold
         self.max_detections, self.objects_per_image = max_detections, objects_per_image
         settings = self.network.config
-        self.is_detr = settings.model_type == "detr"
+        self.is_detr = self.traceable = settings.model_type == "detr"
         if self.is_detr:
             self.pad_multiple = 1
         elif settings.model_type == "rf_detr":
@@ -85,6 +85,11 @@ class TransformersDetector(Detector):
         images = zip(outputs.logits, outputs.pred_boxes, self._frames(batch), masks, strict=True)
         return [self.decode(*image) for image in images]
 
+    def predict_traced(self, image: Tensor, size: Tensor) -> Instances:
+        """`predict` for DETR's ONNX export: one unpadded (1, 3, h, w) image, with its size as a tensor."""
+        outputs = self.network(pixel_values=self.pixel_norm(image))
+        return self.decode(outputs.logits[0], outputs.pred_boxes[0], torch.stack([size[1], size[0], size[1], size[0]]))
+
     def decode(self, logits: Tensor, boxes: Tensor, frame: Tensor, masks: Tensor | None = None) -> Instances:
         """One image's (Q, C) logits and (Q, 4) boxes. `frame` is the width, height, width, height that they span."""
         if self.is_detr:  # its last class is "no object", and a query has one class
@@ -94,7 +99,7 @@ class TransformersDetector(Detector):
         else:
             scores, pairs = logits.float().sigmoid().flatten().topk(min(self.max_detections, logits.numel()))
             queries, labels = pairs // self.class_count, pairs % self.class_count
-        sure = scores > self.config.score_threshold
+        sure = scores > self.score_threshold
         scores, labels, queries = scores[sure], labels[sure], queries[sure]
         corners = box_convert(boxes.float()[queries], "cxcywh", "xyxy") * frame
         if masks is None:

@@ -1,0 +1,3 @@
+kind: mlflow
+experiment: detfit
+tracking_uri: ${oc.env:MLFLOW_TRACKING_URI,null}   # null: mlflow.db beside the run folder

@@ -1,0 +1,4 @@
+kind: wandb
+project: detfit
+entity: null
+offline: false

@@ -1,0 +1,58 @@
+"""`detfit export`: an ONNX graph that has been checked against PyTorch, or a small file of weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from detfit.commands.stored import StoredModel, checkpoint_path, open_model
+from detfit.config.compose import Request
+from detfit.errors import UserError, first_line
+from detfit.messages import logger
+from detfit.models.build import resize_for
+from detfit.storage import atomic_write, make_folder
+from detfit.training.checkpoints import weights_file
+
+
+def run(request: Request) -> None:
+    config = request.config
+    output = Path(config.output or "")
+    if config.checkpoint is None or output.suffix not in (".onnx", ".safetensors"):
+        raise UserError(
+            "export needs checkpoint=CKPT, and output=MODEL.onnx or, for the weights alone, output=MODEL.safetensors."
+        )
+    if output.exists():
+        raise UserError(f"{output} exists. Remove it, or choose another output.")
+    make_folder(output.parent, "output")
+    content = (
+        _onnx(open_model(request, "export"))
+        if output.suffix == ".onnx"
+        else weights_file(checkpoint_path(config.checkpoint))
+    )
+    with atomic_write(output) as file:
+        file.write(content)
+    logger.info(f"Wrote {output} ({len(content) / 2**20:.0f} MB).")
+
+
+def _onnx(stored: StoredModel) -> bytes:
+    try:
+        from detfit.models.onnx_graph import to_onnx
+    except ImportError as error:
+        raise UserError('ONNX export needs an extra. In detfit\'s checkout: pip install ".[onnx]"') from error
+    model: Any = stored.build()
+    remedy = "Export the weights with output=MODEL.safetensors, and run them with detfit.load."
+    if not getattr(model, "traceable", False):
+        raise UserError(f"Only the R-CNNs and DETR can be exported to ONNX, and this model is neither. {remedy}")
+    resize = resize_for(stored.config, stored.blueprint, model.pad_multiple)
+    try:
+        graph = to_onnx(model, resize, stored.config.model.masks, model.score_threshold)
+    except Exception as error:  # the exporter and the runtime each have errors of their own
+        raise UserError(f"This model cannot be exported to ONNX: {first_line(error)}\n{remedy}") from error
+    logger.info("onnxruntime agrees with PyTorch at two image sizes, and with no detections.")
+    blueprint = stored.blueprint
+    for name, value in {
+        "classes": blueprint.classes,
+        "category_ids": blueprint.category_ids,
+        "threshold": stored.threshold,
+    }.items():
+        graph.metadata_props.add(key=name, value=json.dumps(value))
+    return graph.SerializeToString()

@@ -1,0 +1,120 @@
+"""The Python API, sweeps, loggers and the README."""
+
+import csv
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import TINY, checkpoint, rows, run
+from tests.helpers import write_text
+
+SCRIPT = """
+import detfit
+
+print("the script starts")
+try:
+    detfit.train(batch_size=0)
+except detfit.UserError as error:
+    print(error)
+ranks = {{"devices": 2, "accelerator": "cpu"}}
+result = detfit.train(*{tiny}, data={data!r}, epochs=1, run_dir="my run", trainer=ranks)
+figures = detfit.evaluate(checkpoint=result.best_checkpoint, trainer={{"accelerator": "cpu"}})
+print(result.finished, result.step, figures["segm_ap"] == result.best_score)
+"""
+
+
+def test_a_script_without_a_main_guard_trains_on_spawned_ranks(shapes, tmp_path):
+    script = write_text(tmp_path / "script.py", SCRIPT.format(tiny=TINY, data=str(shapes)))
+    done = subprocess.run(
+        [sys.executable, script], capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=250
+    )
+    assert done.stdout.count("the script starts") == 1 and "batch_size=0 is not valid" in done.stdout
+    assert done.stdout.endswith("True 4 True\n"), done.stderr
+
+
+def test_a_sweep_gives_each_trial_its_folder_on_several_ranks_and_ends_with_a_table(tiny, tmp_path):
+    sweep = (
+        *tiny,
+        "epochs=1",
+        "seed=range(0,2)",
+        "optim.lr=1e-3,2e-3",
+        "trainer.devices=2",
+        "run_dir=sweep",
+        "resume=auto",
+    )
+    table = run(*sweep, "--multirun").output.splitlines()[-4:]
+    stored = [checkpoint(tmp_path / f"sweep/{number}")["detfit"]["config"] for number in range(4)]
+    assert [(config["seed"], config["optim"]["lr"]) for config in stored] == [
+        (0, 1e-3),
+        (0, 2e-3),
+        (1, 1e-3),
+        (1, 2e-3),
+    ]
+    assert re.fullmatch(r"seed=1 optim.lr=0.002 +val/segm_ap 0\.\d{4} +\S+/sweep/3", table[-1])
+    assert run(*sweep, "-m").output.count("already finished") == 4
+    assert "Add --multirun" in run(*tiny, "seed=0,1", expect=2).output
+    assert "batch_size=0" in run(*tiny, "-m", "batch_size=4,0", "run_dir=never", expect=2).output
+    assert not (tmp_path / "never").exists()
+
+
+def test_a_users_early_stopping_callback_sees_the_figures(tiny, tmp_path):
+    stopping = (
+        "+callbacks.stop={_target_:lightning.pytorch.callbacks.EarlyStopping,"
+        "monitor:val/bbox_ap,mode:max,patience:1,min_delta:1}"
+    )
+    run(*tiny, stopping, "epochs=9", "trainer.devices=2", "run_dir=run")
+    assert (
+        checkpoint(tmp_path / "run")["global_step"],
+        checkpoint(tmp_path / "run")["detfit"]["state"]["stopped_early"],
+    ) == (8, True)
+
+
+def stop_and_resume(tiny, *settings, **options):
+    run(*tiny, *settings, "run_dir=run", "stop_at_step=3", **options)
+    run("train", "resume=run", "trainer.devices=2", **options)
+    return [(row["step"], row["train/loss"]) for row in rows(Path("run")) if "train/loss" in row]
+
+
+def test_csv_goes_on_after_a_resume(tiny):
+    losses = stop_and_resume(tiny, "logger=csv")
+    table = csv.DictReader(Path("run/metrics.csv").read_text("utf-8-sig").splitlines())
+    assert [(int(row["step"]), float(row["train/loss"])) for row in table if row["train/loss"]] == losses
+
+
+def test_mlflow_goes_on_with_the_same_run(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    mlflow = pytest.importorskip("mlflow")
+    losses = stop_and_resume(tiny, "logger=mlflow")
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    (only,) = client.search_runs([client.get_experiment_by_name("detfit").experiment_id])
+    assert sorted((m.step, m.value) for m in client.get_metric_history(only.info.run_id, "train/loss")) == losses
+
+
+def test_wandb_goes_on_with_the_same_run(tiny, tmp_path):
+    pytest.importorskip("wandb")
+    folders = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
+    stop_and_resume(tiny, "logger=wandb", "logger.offline=true", env=folders | {"WANDB_ERROR_REPORTING": "false"})
+    logs = list(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
+    assert [log.name for log in logs] == [f"run-{(tmp_path / 'run/wandb.id').read_text()}.wandb"] * 2
+    assert all(b"train/loss" in log.read_bytes() for log in logs)
+
+
+def test_the_readmes_commands_in_short_form(shapes, tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    commands = [
+        shlex.split(line, comments=True)[3:] for line in readme.splitlines() if line.startswith("python -m detfit ")
+    ]
+    assert {command[0] for command in commands} == {"check", "train", "eval", "predict", "export"}
+    (tmp_path / "my_dataset").symlink_to(shapes)
+    for command in commands:
+        if "+experiment=coco_seg_r50" in command:  # its weights are 170 MB
+            command.append("--cfg")
+        elif "+experiment=coco_seg" in command:
+            command += [*TINY[1:], "epochs=1"]
+        run(*command)
+    assert list(tmp_path.glob("runs/*/pictures/*.jpg")) and (tmp_path / "model.onnx").exists()

@@ -1,0 +1,53 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import detfit
+from harness import checkpoint, run
+from tests.helpers import truncate
+
+
+def results(folder):
+    return [json.loads((folder / name).read_text()) for name in ("predictions.json", "images.json")]
+
+
+def test_a_folder_gives_results_and_pictures_and_an_unreadable_image_is_named(trained, shapes, tmp_path):
+    shutil.copytree(shapes / "val", tmp_path / "new images/inner")
+    truncate(tmp_path / "new images/inner/val_0002.png")
+    output = run("predict", f"checkpoint={trained}", "source=new images", "run_dir=out").output
+    assert "val_0002.png, which cannot be read" in output
+    found, listed = results(tmp_path / "out")
+    assert [image["id"] for image in listed["images"]] == [1, 2, 4, 5, 6, 7, 8, 9]
+    assert listed["categories"][0] == {"id": 2, "name": "disc"}
+    assert len(list(tmp_path.glob("out/pictures/inner/*.png.jpg"))) == 8
+    threshold = checkpoint(trained)["detfit"]["state"]["last_validation"]["val/best_f1_threshold"]
+    assert found and min(row["score"] for row in found) > threshold - 1e-6
+    assert {row["category_id"] for row in found} <= {2, 5, 9}
+
+
+def test_a_glob_gives_what_eval_gives(trained, shapes, tmp_path):
+    run("predict", f"checkpoint={trained}", f"source={shapes}/val/*_000[0-2].png", "threshold=0", "run_dir=out")
+    run("eval", f"checkpoint={trained}", "run_dir=scores")
+    found, listed = results(tmp_path / "out")
+    evaluated = [row for row in json.loads((tmp_path / "scores/predictions.json").read_text()) if row["image_id"] <= 16]
+    assert len(listed["images"]) == 3
+    np.testing.assert_allclose([row["bbox"] for row in found], [row["bbox"] for row in evaluated], atol=0.02)
+    assert "has no images" in run("predict", f"checkpoint={trained}", "source=none/*.png", expect=2).output
+
+
+def test_python_takes_paths_pil_images_and_arrays(trained, shapes):
+    path, model = shapes / "val/val_0000.png", detfit.load(trained, device="cpu")
+    image = Image.open(path)
+    first, *others = model.predict([path, str(path), image, np.asarray(image), np.asarray(image) / 255], threshold=0)
+    assert len(first) > 0 and first.masks.shape == (len(first), image.height, image.width)
+    assert set(first.names) <= set(model.classes) and first.draw().size == image.size
+    for other in others:
+        np.testing.assert_allclose(other.boxes, first.boxes, atol=0.02)
+    (nothing,) = model.predict(np.asarray(image)[..., 0], threshold=1)
+    assert (nothing.boxes.shape, nothing.masks.shape) == ((0, 4), (0, image.height, image.width))
+    for wrong in (np.zeros((3, 50, 50)), np.full((50, 50, 3), 200.0), "missing.jpg", [7]):
+        with pytest.raises(detfit.UserError, match="Give"):
+            model.predict(wrong)
