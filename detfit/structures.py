@@ -108,6 +108,7 @@ class Resize:
     rule: Literal["longest", "shortest", "stretch"]
     size: int
     pad_multiple: int = PAD_MULTIPLE
+    antialias: bool = True
 
     def resized(self, original: Size, scale: float = 1.0) -> Size:
         height, width = original

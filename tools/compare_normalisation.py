@@ -27,7 +27,6 @@ def main() -> None:
         "image_size=128",
         "epochs=8",
         "val.every_epochs=8",
-        
         "model.mask_rois_per_image=32",
     ]
     with tempfile.TemporaryDirectory() as name:

@@ -1,5 +1,5 @@
 flip: 0.0               # probability of a horizontal flip
 flip_pairs: []          # classes that a flip turns into each other: [[left_hand, right_hand]]
-scale: [1.0, 1.0]       # times image_size; an enlarged image is cropped back
+scale: [1.0, 1.0]       # times image_size, drawn once for each step; an enlarged image is cropped back
 colour: 0.0             # strength of the brightness, contrast and saturation jitter
 copy_paste: 0.0         # probability of pasting objects from another image; needs masks

@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 flip: 0.5
-scale: [0.7, 1.3]
+scale: [0.55, 1.25]
 colour: 0.2

@@ -3,7 +3,6 @@
 defaults:
   - mask_rcnn@model
   - _self_
-  - override /backbone: timm_light
   - override /optim: adamw_light
 
 model:
@@ -13,7 +12,7 @@ model:
   anchor_positive_iou: 0.5   # more positives an image, for a short schedule
   proposals: 300
   test_proposals: 300
-  rois_per_image: 128
+  rois_per_image: 96
   roi_samples: 1
   box_layers: [256, 256]
   mask_channels: 48

@@ -29,24 +29,33 @@ class View:
     left: int = 0
     flip: bool = False
     colour: tuple[float, float, float] | None = None  # brightness, contrast and saturation factors
+    antialias: bool = True
 
     @classmethod
     def plain(cls, original: Size, resize: Resize) -> "View":
-        return cls(resize.resized(original), resize.resized(original))
+        return cls(resize.resized(original), resize.resized(original), antialias=resize.antialias)
 
     @classmethod
-    def draw(cls, original: Size, resize: Resize, config: Augment, random: np.random.Generator) -> "View":
-        resized = resize.resized(original, random.uniform(*config.scale))
+    def draw(cls, original: Size, resize: Resize, scale: float, config: Augment, random: np.random.Generator) -> "View":
+        resized = resize.resized(original, scale)
         limit = resize.resized(original)
         size = min(resized[0], limit[0]), min(resized[1], limit[1])
         top, left = (int(random.integers(whole - part + 1)) for whole, part in zip(resized, size, strict=True))
         flip = random.random() < config.flip
         brightness, contrast, saturation = random.uniform(1 - config.colour, 1 + config.colour, 3).tolist()
-        return cls(resized, size, top, left, flip, (brightness, contrast, saturation) if config.colour else None)
+        return cls(
+            resized,
+            size,
+            top,
+            left,
+            flip,
+            (brightness, contrast, saturation) if config.colour else None,
+            resize.antialias,
+        )
 
     def image(self, image: Tensor) -> Tensor:
         """Apply to (3, H, W) uint8."""
-        image = self._crop_and_flip(F.resize_image(image, list(self.resized), antialias=True))
+        image = self._crop_and_flip(F.resize_image(image, list(self.resized), antialias=self.antialias))
         if self.colour is not None:
             brightness, contrast, saturation = self.colour
             image = F.adjust_saturation(F.adjust_contrast(F.adjust_brightness(image, brightness), contrast), saturation)

@@ -40,7 +40,9 @@ class TrainingShares:
     def __getitem__(self, step: int) -> Share:
         positions = self.plan.images(step)
         randoms = [generator(self.seed, Stream.AUGMENTATION, step, slot) for slot in range(len(positions))]
-        views = [self._view(position, random) for position, random in zip(positions, randoms, strict=True)]
+        # One scale for the step, so that a shrunken image is not padded back to the size of its neighbours.
+        scale = generator(self.seed, Stream.SCALE, step).uniform(*self.augment.scale)
+        views = [self._view(position, scale, random) for position, random in zip(positions, randoms, strict=True)]
         # Padding reaches the features, so it comes from the whole step and not from this rank's images.
         padded = self.resize.padded([view.size for view in views])
         share = Share(step_images=len(positions))
@@ -56,15 +58,19 @@ class TrainingShares:
                 share.batches.append(Batch.collate(samples, padded))
         return share
 
-    def _view(self, position: int, random: np.random.Generator) -> View:
-        return View.draw(self.reader.split.size(position), self.resize, self.augment, random)
+    def _view(self, position: int, scale: float, random: np.random.Generator) -> View:
+        return View.draw(self.reader.split.size(position), self.resize, scale, self.augment, random)
 
     def _paste(self, sample: Sample, random: np.random.Generator) -> Sample:
         if random.random() >= self.augment.copy_paste:
             return sample
         donor = int(random.integers(len(self.reader.split)))
         try:
-            return copy_paste(sample, self.reader.sample(donor, self._view(donor, random)), random)
+            return copy_paste(
+                sample,
+                self.reader.sample(donor, self._view(donor, random.uniform(*self.augment.scale), random)),
+                random,
+            )
         except UnreadableImageError:  # reported in its own step
             return sample
 

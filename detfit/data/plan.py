@@ -22,6 +22,7 @@ class Stream(enum.IntEnum):
     EPOCH_ORDER = 1
     AUGMENTATION = 2
     MODEL = 3
+    SCALE = 4
 
 
 def generator(seed: int, stream: Stream, *coordinates: int) -> np.random.Generator:

@@ -87,7 +87,7 @@ def resize_for(config: Config, blueprint: Blueprint, pad_multiple: int = 1) -> R
     """A hub model's own rule and size apply where the config has none."""
     own = blueprint.network or {}
     size = config.image_size or config.model.default_size or own["size"]
-    return Resize(config.model.resize or own["resize"], size, pad_multiple)
+    return Resize(config.model.resize or own["resize"], size, pad_multiple, own.get("antialias", True))
 
 
 def takes_backbone(config: Config) -> bool:

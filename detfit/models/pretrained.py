@@ -126,6 +126,8 @@ def load_matching(
 
 def matching_classes(classes: Sequence[str], others: Sequence[str]) -> dict[int, int]:
     """{label in `classes`: label in `others`} for equal names, or else for names equal but for case and underscores."""
+    if list(classes) == list(others):  # COCO's list has several "N/A", each with rows of its own
+        return {label: label for label in range(len(classes))}
 
     def loose(name: str) -> str:
         return name.casefold().replace("_", " ")

@@ -46,8 +46,10 @@ def test_a_state_dict_from_torchvisions_builder_gives_the_same_detections(tmp_pa
         min_size=96, rpn_pre_nms_top_n_test=200, rpn_post_nms_top_n_test=200
     )
     image = synthetic_batch([2], Resize("longest", 128), 3, False).images[0]
-    for module in stock.modules():
-        module.momentum = 1.0
+    for name, module in stock.named_modules():
+        module.momentum = 1.0  # so that one pass gives the BatchNorms real statistics
+        if name.endswith("bn3"):  # as in a trained ResNet; at full strength, fifty random layers blow rounding up
+            torch.nn.init.constant_(module.weight, 0.1)
     with torch.no_grad():
         stock.roi_heads.box_predictor.cls_score.weight *= 10
         stock.train()(
@@ -72,6 +74,8 @@ def test_a_saved_transformers_model_gives_what_its_own_processor_gives(shapes, t
     network = tiny_hub.save(option, tmp_path / "hub").from_pretrained(tmp_path / "hub").eval()
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "hub")
     image = Image.open(shapes / "train/train_0000.png").resize((160, 128))
+    if option.startswith("rf_detr"):  # its processor resizes floats; a third of the size takes whole pixels, unrounded
+        image = image.resize((192, 192))
     found, size = predict(*pretrained(f"model={option}", "model.name=hub"), F.pil_to_tensor(image))
     with torch.no_grad():
         outputs = network(**processor(image, return_tensors="pt"))

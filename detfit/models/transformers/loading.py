@@ -32,6 +32,7 @@ def describe(config: TransformersModel) -> dict[str, Any]:
         "classes": [network.id2label.get(label, "N/A") for label in range(network.num_labels)],
         "mean": list(processor.image_mean) if processor.do_normalize else [0.0] * 3,
         "std": list(processor.image_std) if processor.do_normalize else [1.0] * 3,
+        "antialias": network.model_type != "rf_detr",
         "resize": "shortest" if shortest else "stretch",
         "size": shortest
         or processor.size.get("height")
@@ -43,7 +44,9 @@ def describe(config: TransformersModel) -> dict[str, Any]:
 def pretrained_weights(config: TransformersModel, description: dict[str, Any]) -> dict[str, Tensor]:
     with downloading(config.name, _REMEDY):
         network = _network_class(description, config.masks).from_pretrained(config.name)
-    return {f"network.{name}": tensor for name, tensor in network.state_dict().items()}
+    state = network.state_dict()
+    # D-FINE lists its heads twice, and runs those in its decoder.
+    return {f"network.{name}": state.get(f"model.decoder.{name}", tensor) for name, tensor in state.items()}
 
 
 def new_network(config: TransformersModel, description: dict[str, Any], classes: Sequence[str]) -> Any:
