@@ -6,4 +6,4 @@ defaults:
 epochs: 12
 batch_size: 4
 val:
-  every_epochs: 3
+  every_epochs: 6

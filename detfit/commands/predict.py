@@ -84,7 +84,7 @@ def _find_images(source: str | None) -> tuple[Path, list[str]]:
         root, files = path, Tree(path).images
     else:
         matches = sorted(file for file in glob.glob(source, recursive=True) if Path(file).suffix.lower() in SUFFIXES)  # noqa: PTH207
-        root = Path(os.path.commonpath([Path(file).parent for file in matches] or ["/"]))
+        root = Path(os.path.commonpath([Path(file).parent for file in matches] or [Path("/")]))
         files = [os.path.relpath(file, root) for file in matches]
     if not files:
         raise UserError(

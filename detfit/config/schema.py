@@ -361,7 +361,8 @@ class Config(Section):
             raise ValueError("model.resize and model.default_size can be null only for a hub model. Give them values")
         if isinstance(model, RcnnModel) and model.weights and not model.coco:
             raise ValueError("model.weights is for the COCO R-CNNs. Use init_from or backbone.weights")
-        if self.loss_group_size is None and (hub_model or getattr(self.backbone, "drop_path", 0)):
+        drops_paths = isinstance(self.backbone, TimmBackbone) and self.backbone.drop_path > 0
+        if self.loss_group_size is None and (hub_model or drops_paths):
             raise ValueError("This model's loss or stochastic depth pools over images. Set loss_group_size, such as 2")
         return self
 

@@ -28,7 +28,8 @@ _COCO_AREA_BOUNDS = (32**2, 96**2)
 
 def decode_everything(dataset: Dataset, threads: int, on_image: Callable[[], object]) -> Dataset:
     """The dataset without its unreadable images. Those, and images that leak between splits, join its problems."""
-    splits, digests = {}, {}
+    splits = {}
+    digests: dict[str, list[bytes]] = {}
     with ThreadPoolExecutor(threads) as pool:  # Pillow decodes without the GIL
         for name, split in dataset.splits.items():
             readable, digests[name] = np.ones(len(split), bool), []

@@ -54,6 +54,7 @@ def run_as_rank(work: Callable[[Seat, Watchdog], T], topology: Topology, hang_se
         if first or (first is None and "Connection" not in str(error)):
             raise failure from None
         echo = DetfitError(f"Rank {seat.rank.number} ends because another rank failed.")
+        echo.exit_code = failure.exit_code
         if first is False:
             with suppress(dist.DistError):
                 echo.exit_code = (recorded_failure(store) or echo).exit_code

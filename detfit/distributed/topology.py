@@ -98,7 +98,10 @@ def _launched() -> tuple[Launcher, int, int, int] | None:
             and int(env.get("SLURM_NTASKS", 1)) > 1
             and env.get("SLURM_JOB_NAME") not in ("bash", "interactive")
         ):
-            ranks, nodes = int(env["SLURM_NTASKS"]), int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", 1))
+            ranks, nodes = (
+                int(env["SLURM_NTASKS"]),
+                int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1")),
+            )
             rank = Rank(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), int(env.get("SLURM_NODEID", 0)))
             node_list = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
             host = env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(node_list)

@@ -112,5 +112,6 @@ def _collectives_forbidden() -> Iterator[None]:
         patched.enter_context(
             patch.multiple(dist, is_initialized=lambda: True, get_world_size=lambda *_: 2, get_rank=lambda *_: 0)
         )
-        patched.enter_context(patch.multiple(dist, **dict.fromkeys(_COLLECTIVES, refuse)))
+        for name in _COLLECTIVES:
+            patched.enter_context(patch.object(dist, name, refuse))
         yield

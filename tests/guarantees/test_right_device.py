@@ -53,9 +53,16 @@ def test_targets_for_an_image_without_objects_are_made_on_its_device(device, mon
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_no_detections_look_like_some(device):
+def test_no_detections_look_like_some(device, monkeypatch):
     """With `meta` as the default device, any tensor that is not made beside its inputs breaks the model."""
     batch = synthetic_batch([2, 0], Resize("longest", 64), 3, masks=True).to(device)
+    batched_nms = heads.batched_nms
+
+    def nms_with_host_scalars(*arguments):  # torchvision makes one on the host, and moves it
+        with torch.device("cpu"):
+            return batched_nms(*arguments)
+
+    monkeypatch.setattr(heads, "batched_nms", nms_with_host_scalars)
     eager, mute = (tiny_model(f"model.score_threshold={threshold}").to(device).eval() for threshold in (0, 1))
     with torch.device("meta"), torch.no_grad():
         some, none = eager.predict(batch)[0], mute.predict(batch)[0]
