@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ from detfit.messages import printable
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     options = _parser().parse_intermixed_args(_without_cfg_choice(sys.argv[1:] if arguments is None else arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # class names, under a locale that lacks their letters
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, _exit_at_once)
     try:

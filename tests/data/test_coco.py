@@ -60,6 +60,11 @@ def test_roboflows_parent_category_is_dropped_unless_it_is_used(tmp_path, parent
     assert (dataset.classes, dataset.category_ids) == (classes, ids)
 
 
+@pytest.mark.parametrize(("written", "crowd"), [(0.0, False), (1.0, True), (False, False), ("1", True)])
+def test_iscrowd_in_any_spelling(tmp_path, written, crowd):
+    assert only_split(write_coco(tmp_path, annotations=[{"iscrowd": written}]))[0].objects.crowd.tolist() == [crowd]
+
+
 def test_ids_as_strings_zero_and_duplicates(tmp_path):
     annotations = [
         {"id": 0, "image_id": "1", "category_id": "1"},

@@ -90,6 +90,12 @@ def test_two_readings_are_both_listed_and_either_remedy_works(tmp_path, second):
         assert load(tmp_path, *shlex.split(remedy)).splits["train"].counts()["instances"] == 1
 
 
+def test_a_file_that_was_not_recognised_is_named(tmp_path):
+    write_text(tmp_path / "export.json", "")
+    with pytest.raises(UserError, match=r"are empty or do not begin as such annotations do: export\.json"):
+        load(tmp_path)
+
+
 def test_explicit_paths_override_the_guess(tmp_path):
     write_coco(tmp_path, file="train.json", folder="train")
     write_coco(tmp_path, coco([{}, {}]), "extra/b.json", "extra/pictures")
@@ -123,7 +129,9 @@ def test_yolo_rows(tmp_path, rows, encoding):
     assert objects.has_mask.tolist() == [len(rows.split()) == 9]
 
 
-@pytest.mark.parametrize("train", ["../images", "/content/set/images", r"C:\set\images", "[images]", "list.txt"])
+@pytest.mark.parametrize(
+    "train", ["../images", "/content/set/images", r"C:\set\images", "[images]", "IMAGES", "list.txt"]
+)
 def test_yolo_paths(tmp_path, train):
     root = write_yolo(tmp_path / "set", train=train)
     write_text(root / "list.txt", "data/images/1.jpg\n")

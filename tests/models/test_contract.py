@@ -79,6 +79,10 @@ def test_it_overfits_a_few_images(settings):
     model, config, _ = build(settings)
     batch, optimizer = batch_for(model, config), torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
 
+    for module in model.modules():
+        if isinstance(getattr(module, "dropout", None), float):  # it is there to prevent just this
+            module.dropout = 0.0
+
     def fits():
         with torch.no_grad():
             surest = [

@@ -49,7 +49,7 @@ class _Annotation(msgspec.Struct, gc=False):
     bbox: list[float] | None = None
     segmentation: Segmentation = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
 
 
 class _Category(msgspec.Struct):

@@ -11,6 +11,7 @@ from detfit.data.formats.draft import Draft
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
 from detfit.errors import UserError
+from detfit.messages import listing
 
 SPLITS = ("train", "val", "test")
 _RECOGNISERS = {"coco": coco.recognise, "yolo": yolo.recognise, "voc": voc.recognise}
@@ -47,9 +48,11 @@ def find_layout(source: Source, tree: Tree, problems: Problems) -> dict[str, Spl
         elif images:
             raise UserError(f"data.{split}.images is set, but that split has no labels. Set data.{split}.annotations.")
     if not layout:
+        unread = listing(tree.with_suffix(".json", ".yaml", ".yml", ".xml"), 5)
         raise UserError(
             f"No {source.format or 'COCO, YOLO or Pascal VOC'} annotations were found under {tree.root}. Set data.root "
             "to the folder that holds both images and annotations, or name the file with data.train.annotations."
+            + (f" These are empty or do not begin as such annotations do: {unread}." if unread else "")
         )
     return {split: layout[split] for split in SPLITS if split in layout}
 

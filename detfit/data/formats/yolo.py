@@ -20,7 +20,9 @@ _LARGEST_FRACTION = 2.0  # beyond this a coordinate is in pixels, not a box that
 def recognise(tree: Tree, problems: Problems) -> list[dict[str, Path]]:
     """One reading for each class list in the tree. Every split of a reading has that file as its annotations."""
     files = [tree.root / file for file in tree.with_suffix(".yaml", ".yml")]
-    files = [file for file in files if re.search(r"""(^|[{,])\s*["']?names["']?\s*:""", read_head(file), re.MULTILINE)]
+    files = [
+        file for file in files if re.search(r"""(^|[\r{,])\s*["']?names["']?\s*:""", read_head(file), re.MULTILINE)
+    ]
     files = files or [tree.root / file for file in tree.files if file.rpartition("/")[2] in _NAME_FILES][:1]
     return [dict.fromkeys(_images_by_split(file, tree, problems) or ["train"], file) for file in files]
 
@@ -154,7 +156,15 @@ def _locate(entry: str, base: object, folder: Path, root: Path) -> Path | None:
     written = Path(base if isinstance(base, str) else "", entry)
     parts = path_parts(str(written))
     here = [top.joinpath(*parts[start:]) for start in range(len(parts)) for top in (folder, root)] or [folder]
-    return next((place for place in [*here, folder / written] if os.path.exists(place)), None)  # noqa: PTH110 (no raise on odd names)
+    recased = [_as_on_disk(root, parts[start:]) for start in range(len(parts))]
+    return next((place for place in [*here, folder / written, *recased] if os.path.exists(place)), None)  # noqa: PTH110
+
+
+def _as_on_disk(top: Path, parts: list[str]) -> Path:
+    """A path written where letter case does not matter."""
+    for part in parts:
+        top = next((entry for entry in top.glob("*") if folded(entry.name) == folded(part)), top / "-")
+    return top
 
 
 def _images_in(folder: Path) -> list[Path]:
