@@ -61,7 +61,7 @@ def coco(annotations=({},), images=({},), categories=({"id": 1, "name": "cat"},)
     return {
         "images": [record(image | {"id": n, "file_name": f"{n}.jpg"}, c) for n, c in enumerate(images, 1)],
         "annotations": [record(annotation | {"id": n}, c) for n, c in enumerate(annotations, 1)],
-        "categories": list(categories),
+        "categories": [dict(category) for category in categories],
     }
 
 

@@ -111,7 +111,7 @@ def test_eval_takes_a_split_and_never_overwrites(trained, tmp_path):
 
 
 def test_eval_on_another_dataset_matches_classes_by_name_and_writes_its_ids(trained, tmp_path):
-    categories = [{"id": 70, "name": "triangle"}, {"id": 71, "name": "cat"}]
+    categories = [{"id": 70 + n, "name": name} for n, name in enumerate(["triangle", "square", "disc", "cat"])]
     write_coco(
         tmp_path / "set",
         annotations=[{"category_id": 70, "image_id": "x"}],
@@ -121,4 +121,5 @@ def test_eval_on_another_dataset_matches_classes_by_name_and_writes_its_ids(trai
     output = run("eval", f"checkpoint={trained}", "data.root=set", "model.score_threshold=0", "run_dir=out").output
     assert "does not know the classes cat" in output
     predictions = json.loads((tmp_path / "out/predictions.json").read_text())
-    assert {(row["image_id"], row["category_id"]) for row in predictions} == {("x", 70)}
+    assert {row["image_id"] for row in predictions} == {"x"}
+    assert {row["category_id"] for row in predictions} <= {70, 71, 72}

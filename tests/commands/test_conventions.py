@@ -117,4 +117,4 @@ def test_the_readmes_commands_in_short_form(shapes, tmp_path):
         elif "+experiment=coco_seg" in command:
             command += [*TINY[1:], "epochs=1"]
         run(*command)
-    assert list(tmp_path.glob("runs/*/pictures/*.jpg")) and (tmp_path / "model.onnx").exists()
+    assert list(tmp_path.glob("runs/*/pictures/**/*.jpg")) and (tmp_path / "model.onnx").exists()
