@@ -38,6 +38,16 @@ class RankView:
         self.beat = beat or old
 
 
+def observe(views: Sequence[RankView], beats: Sequence[Beat | None], seconds: float) -> None:
+    """Waiting for a slower rank is no stall. Otherwise that rank's overtaking would put the blame on a waiter."""
+    for view, beat in zip(views, beats, strict=True):
+        view.update(beat, seconds)
+    fewest = min((view.beat.collectives for view in views if view.beat), default=0)
+    for view in views:
+        if view.beat and view.beat.collectives > fewest:
+            view.stalled_seconds = 0.0
+
+
 def diagnose(views: Sequence[RankView], limit: float) -> str | None:
     """The account of a hang, or None while the job is healthy."""
     unborn = [rank for rank, view in enumerate(views) if view.beat is None]
@@ -119,8 +129,7 @@ class Watchdog:
         while self._on_hang and not self._done.wait(INTERVAL_SECONDS):
             # A long gap means that this process was suspended too, as by Ctrl-Z, and does not count.
             seconds, last = min(time.monotonic() - last, _LONGEST_TICK_SECONDS), time.monotonic()
-            for view, beat in zip(self.views, self._beats, strict=True):
-                view.update(beat, seconds)
+            observe(self.views, self._beats, seconds)
             if account := diagnose(self.views, self.limit):
                 if last - self._last_exchange > self.limit / 2:
                     account = _account(
