@@ -1,5 +1,6 @@
 """From a model's detections to COCO rows in the original image's pixels."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,44 +26,47 @@ def detection_rows(found: Instances, position: int, resized: Size, original: Siz
     if found.masks is not None:
         whole_image = np.tile([0, 0, original[1], original[0]], (len(found), 1))
         regions = whole_image if found.mask_regions is None else found.mask_regions.double().numpy() * scale
-        for row, mask, region in zip(rows, found.masks.float().numpy(), regions, strict=True):
+        for row, mask, region in zip(rows, found.masks.float().nan_to_num().numpy(), regions, strict=True):
             row["segmentation"] = mask_rle(mask, region, original)
     return rows
 
 
 def mask_rle(probabilities: np.ndarray, region: np.ndarray, size: Size) -> dict[str, Any]:
-    """Stretch (h, w) probabilities over `region` (x1 y1 x2 y2) of an image, threshold at a half, and encode.
+    """Stretch (h, w) probabilities bilinearly over `region` (x1 y1 x2 y2) of an image, threshold at a half, and encode.
 
-    Only the pixels that can be on are computed.
+    No pixel is drawn. Down a column the value is linear between cells, so each run's ends can be solved for.
     """
-    on = probabilities > 0.5
-    top, rows = _stretch(probabilities, np.flatnonzero(on.any(axis=1)), region[1], region[3], size[0])
-    left, columns = _stretch(
-        np.ascontiguousarray(rows.T), np.flatnonzero(on.any(axis=0)), region[0], region[2], size[1]
-    )
-    return _encode(columns > 0.5, top, left, size)
+    height, width = size
+    x1, y1, x2, y2 = region.tolist()
+    left, columns = _stretch(np.ascontiguousarray(probabilities.T), x1, x2, width)
+    cells = columns.shape[1]
+    on = np.zeros((len(columns), cells + 2), bool)
+    on[:, 1:-1] = columns > 0.5
+    column, border = np.divmod(np.flatnonzero(on[:, 1:] != on[:, :-1]), cells + 1)
+    depths = border.astype(np.float64)  # in cells; already right for the region's top and bottom
+    inner = (border > 0) & (border < cells)
+    above, below = columns[column[inner], border[inner] - 1], columns[column[inner], border[inner]]
+    depths[inner] += (above - 0.5) / (above - below) - 0.5
+    rows = np.ceil(y1 + depths * (max(0, y2 - y1) / cells) - 0.5).clip(0, height).astype(np.int64)
+    return _encode((left + column) * height + rows, size)
 
 
-def _stretch(values: np.ndarray, cells: np.ndarray, start: float, end: float, length: int) -> tuple[int, np.ndarray]:
-    """Resample the first axis linearly onto the pixels near `cells`. Also gives the first pixel."""
-    if not len(cells) or not end > start:
+def _stretch(values: np.ndarray, start: float, end: float, length: int) -> tuple[int, np.ndarray]:
+    """Resample the first axis linearly onto the pixels from `start` to `end`. Also gives the first pixel."""
+    if not end > start:
         return 0, values[:0]
-    cell = (end - start) / len(values)
-    low, high = max(start, start + (cells[0] - 0.5) * cell), min(end, start + (cells[-1] + 1.5) * cell)
-    first, stop = max(0, int(np.ceil(low - 0.5))), min(length, int(np.ceil(high - 0.5)))
-    points = ((np.arange(first, stop) + 0.5 - start) / cell - 0.5).clip(0, len(values) - 1)
+    first, stop = max(0, math.ceil(start - 0.5)), min(length, math.ceil(end - 0.5))
+    points = ((np.arange(first, stop) + 0.5 - start) * (len(values) / (end - start)) - 0.5).clip(0, len(values) - 1)
     below = points.astype(np.int64)
     weights = (points - below).astype(np.float32)[:, None]
-    return first, values[below] + weights * (values[np.minimum(below + 1, len(values) - 1)] - values[below])
+    return first, values[below] + weights * np.diff(values, axis=0, append=values[-1:])[below]
 
 
-def _encode(columns: np.ndarray, top: int, left: int, size: Size) -> dict[str, Any]:
-    """RLE of an image that is empty but for `columns`, a (width, height) patch whose corner is at (`top`, `left`)."""
+def _encode(edges: np.ndarray, size: Size) -> dict[str, Any]:
+    """RLE of a mask that switches on or off at each of `edges`, counted down the columns."""
     height, width = size
-    column, row = np.divmod(np.flatnonzero(np.diff(columns, axis=1, prepend=False, append=False)), columns.shape[1] + 1)
-    # A run that ends at the foot of a column and one that starts at the head of the next are one run.
-    edges, times = np.unique((column + left) * height + row + top, return_counts=True)
-    edges = edges[(times == 1) & (edges < height * width)]
+    edges, times = np.unique(edges, return_counts=True)  # two switches at one pixel are none
+    edges = edges[(times % 2 == 1) & (edges < height * width)]
     counts = np.diff(edges, prepend=0, append=height * width).tolist()
     rle = coco_mask.frPyObjects({"size": [height, width], "counts": counts}, height, width)
     return {"size": [height, width], "counts": rle["counts"].decode()}

@@ -40,6 +40,21 @@ def test_mask_targets_are_aligned_roi_align():
     torch.testing.assert_close(pooling.mask_targets(masks, objects, boxes, 28), expected[:, 0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("samples", "aligned"), [(1, True), (2, True), (2, False)])
+def test_pooling_on_a_cpu_has_torchvisions_values_and_gradients(samples, aligned, monkeypatch):
+    features = [torch.randn(2, 5, 256 // stride, 320 // stride, requires_grad=True) for stride in (4, 8, 16)]
+    extremes = torch.tensor([[0, 0, 320, 256], [319, 255, 320, 256], [0, 0, 0.5, 0.5]])
+    boxes, upstream = [random_boxes(20, 0), extremes], torch.randn(23, 5, 7, 7)
+
+    def pooled_with_gradients():
+        pooled = pooling.pool(features, (4, 8, 16), boxes, 7, samples, aligned)
+        return pooled, *torch.autograd.grad(pooled, features, upstream)
+
+    ours = pooled_with_gradients()
+    monkeypatch.setattr(torch.jit, "is_tracing", lambda: True)  # takes the path of GPUs and of the export
+    torch.testing.assert_close(ours, pooled_with_gradients(), atol=1e-4, rtol=1e-4)
+
+
 def test_sampling_is_uniform_and_indifferent_to_order():
     identities = torch.arange(100)
     matches = geometry.Matches(identities, identities < 20, identities >= 30)

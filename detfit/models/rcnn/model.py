@@ -88,8 +88,7 @@ class Rcnn(Detector):
 
     def features(self, pixels: Tensor) -> tuple[list[Tensor], AnchorScores]:
         features = self.fpn(feature_maps(self.backbone, pixels))
-        # RoIAlign wants float32 in the standard layout; converting here does it once for both heads.
-        for_regions = [item.float().contiguous() for item in features[:-1]]
+        for_regions = [item.float() for item in features[:-1]]  # RoIAlign takes its boxes in the maps' dtype
         return for_regions, self.rpn(pixels, features)
 
     def class_rows(self) -> dict[str, ClassRows]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import roi_align
 
+from detfit.models.rcnn.cpu_roi_align import pyramid_roi_align
 from detfit.models.rcnn.geometry import image_numbers
 
 _STRIDE_PER_SIDE = 16 / 224  # the FPN paper reads a 224-pixel box at stride 16
@@ -21,6 +22,8 @@ def pool(
     levels = torch.zeros_like(wanted)
     for stride in strides[1:]:
         levels = levels + (wanted >= stride - 1e-5).to(wanted.dtype)
+    if joined.is_cpu and not torch.jit.is_tracing():
+        return pyramid_roi_align(features, strides, regions, levels.long(), side, samples, aligned)
     rows = [torch.nonzero(levels == level)[:, 0] for level in range(len(strides))]
     pooled = [
         roi_align(maps, regions[chosen], side, 1 / stride, sampling_ratio=samples, aligned=aligned)
