@@ -211,6 +211,7 @@ class Augment(Section):
     flip: Share
     flip_pairs: list[tuple[str, str]]
     scale: tuple[Positive, Annotated[float, Field(gt=0, le=8)]]
+    crop: Annotated[float, Field(gt=0, le=1)]
     colour: Annotated[float, Field(ge=0, lt=1)]
     copy_paste: Share
 

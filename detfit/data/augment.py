@@ -38,7 +38,7 @@ class View:
     @classmethod
     def draw(cls, original: Size, resize: Resize, scale: float, config: Augment, random: np.random.Generator) -> "View":
         resized = resize.resized(original, scale)
-        limit = resize.resized(original)
+        limit = resize.resized(original, config.crop)
         size = min(resized[0], limit[0]), min(resized[1], limit[1])
         top, left = (int(random.integers(whole - part + 1)) for whole, part in zip(resized, size, strict=True))
         flip = random.random() < config.flip

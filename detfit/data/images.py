@@ -1,5 +1,6 @@
 """The one image decoder, for training and prediction alike."""
 
+import math
 import struct
 import warnings
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm"}
 )
 MAX_PIXELS = 170_000_000
+_DRAFT_MARGIN = 2  # a reduced JPEG is rounded up to whole pixels; this keeps the shift under half a final pixel
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF", "PPM")
 
 
@@ -29,13 +31,17 @@ def read_size(path: Path, apply_exif: bool = True) -> Size:
         return _size(image, turned=apply_exif and _exif_swaps_sides(image))
 
 
-def decode(path: Path, declared: Size | None = None, apply_exif: bool = True) -> Image.Image:
+def decode(path: Path, declared: Size | None = None, apply_exif: bool = True, longest: int = 0) -> Image.Image:
     """Read a whole image as RGB, in the frame in which it was annotated.
 
     A declared size that fits only one orientation settles whether EXIF rotation applies. Otherwise `apply_exif` does.
-    The result can differ from the declared size in scale, but not in shape.
+    The result can differ from the declared size in scale, but not in shape. `longest` is the long side that the
+    caller will shrink it to: a JPEG far larger than that is decoded at a fraction of its size, which is much faster.
     """
     with _opened(path) as image:
+        if longest:
+            scale = _DRAFT_MARGIN * longest / max(image.size)
+            image.draft(None, (math.ceil(scale * image.width), math.ceil(scale * image.height)))
         image.load()  # Only a full decode notices a truncated JPEG.
         if declared is not None and _exif_swaps_sides(image):
             turned_fits, stored_fits = (_same_shape(_size(image, turned), declared) for turned in (True, False))

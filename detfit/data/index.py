@@ -17,6 +17,8 @@ from detfit.structures import Size
 
 UserId = int | str
 
+_ROWS_AT_ONCE = 2048  # bounds the memory that copying takes besides the copy
+
 
 @dataclass(frozen=True)
 class Ragged:
@@ -49,9 +51,13 @@ class Ragged:
         return self.row(row).tobytes().decode(errors="surrogatepass")
 
     def __getitem__(self, rows: np.ndarray) -> "Ragged":
-        starts, ends = self.offsets[rows], self.offsets[rows + 1]
-        pieces = [self.values[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-        return Ragged.from_lengths(np.concatenate([self.values[:0], *pieces]), ends - starts)
+        starts, lengths = self.offsets[rows], self.lengths[rows]
+        result = Ragged.from_lengths(np.empty(lengths.sum(), self.values.dtype), lengths)
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            some = slice(first, min(first + _ROWS_AT_ONCE, len(rows)))
+            places = np.arange(result.offsets[some.start], result.offsets[some.stop])
+            result.values[places] = self.values[places + np.repeat(starts[some] - result.offsets[some], lengths[some])]
+        return result
 
 
 class _Table:

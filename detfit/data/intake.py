@@ -1,6 +1,8 @@
 """The one way in for `train`, `eval` and `check`: recognise, read, locate, repair, and merge classes by name."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -8,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from detfit.config.schema import Data, Source
+from detfit.data.cache import LEAST_BYTES, IndexCache, Indexed
 from detfit.data.dataset import COCO_MAX_DETECTIONS, Dataset, hold_out
 from detfit.data.demo import demo_root
 from detfit.data.formats import coco
 from detfit.data.formats.draft import Draft, DraftCategory, class_name, same_id
-from detfit.data.formats.layout import SPLITS, find_layout
+from detfit.data.formats.layout import SPLITS, SplitFiles, find_layout
 from detfit.data.formats.tree import Tree
 from detfit.data.index import Images, SourceInfo, Split, UserId
 from detfit.data.locate import images_as_declared, locate_images
@@ -43,8 +46,9 @@ def load_annotations(path: Path, config: Data) -> Dataset:
     """One COCO file without its images, as the split `val`."""
     problems = Problems()
     draft = coco.read(path, problems)
-    info = SourceInfo(path.stem, path.parent, 1.0, ())
-    return _merge([{"val": _part(draft, *images_as_declared(draft), info, config, problems)}], config, problems, False)
+    indexed = _repaired(draft, *images_as_declared(draft), config, problems)
+    split = Split(indexed.images, indexed.objects, (SourceInfo(path.stem, path.parent, 1.0, ()),))
+    return _merge([{"val": _Part(split, indexed.categories)}], config, problems, False)
 
 
 def announce(dataset: Dataset) -> None:
@@ -95,11 +99,11 @@ def _read_source(source: Source, config: Data, problems: Problems) -> dict[str, 
     info = SourceInfo(source.name or root.name, root, source.weight, ())
     skipped_before, parts = problems.skipped_images, {}
     for name, files in find_layout(source, tree, problems).items():
-        draft = files.read(name, tree, problems)
-        images_tree = Tree(files.images) if files.images else tree
-        images, positions = locate_images(draft, name, root, images_tree, config.exif == "apply", problems)
-        if len(images.sizes):
-            parts[name] = _part(draft, images, positions, info, config, problems)
+        with _collector_paused():
+            indexed = _read_split(files, name, tree, config)
+        problems.extend(indexed.problems)
+        if len(indexed.images.sizes):
+            parts[name] = _Part(Split(indexed.images, indexed.objects, (info,)), indexed.categories)
     skipped = problems.skipped_images - skipped_before
     examples = problems.examples.get("missing_image", []) + problems.examples.get("unreadable_image", [])
     total = skipped + sum(len(part.split) for part in parts.values())
@@ -109,9 +113,37 @@ def _read_source(source: Source, config: Data, problems: Problems) -> dict[str, 
     return {"train": parts.popitem()[1]} if len(parts) == 1 else parts
 
 
-def _part(
-    draft: Draft, images: Images, positions: np.ndarray, info: SourceInfo, config: Data, problems: Problems
-) -> _Part:
+def _read_split(files: SplitFiles, name: str, tree: Tree, config: Data) -> Indexed:
+    images_tree = Tree(files.images) if files.images else tree
+    cache = None
+    if files.format == "coco" and files.annotations.stat().st_size >= LEAST_BYTES:
+        context = [name, str(tree.root), str(images_tree.root), images_tree.files, config.crowd_as_objects]
+        cache = IndexCache(files.annotations, context)
+        if cached := cache.load():
+            return cached
+    problems = Problems()
+    draft = files.read(name, tree, problems)
+    images, positions = locate_images(draft, name, tree.root, images_tree, config.exif == "apply", problems)
+    indexed = _repaired(draft, images, positions, config, problems)
+    # The cache sees the images' names and not their content.
+    if cache and not problems.counts.keys() & {"derived_size", "unreadable_image"}:
+        cache.save(indexed)
+    return indexed
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsing makes millions of lists and no cycles. Python would search them all for cycles again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _repaired(draft: Draft, images: Images, positions: np.ndarray, config: Data, problems: Problems) -> Indexed:
     objects = repair_objects(draft, positions, images.sizes, problems)
     if config.crowd_as_objects:
         objects = replace(objects, crowd=np.zeros_like(objects.crowd))
@@ -122,7 +154,7 @@ def _part(
         if category.name in seen:
             problems.add("merged_category", f"{category.name} (id {category.id}) in {draft.origin.name}")
         seen.add(category.name)
-    return _Part(Split(images, objects, (info,)), draft.categories)
+    return Indexed(images, objects, draft.categories, problems)
 
 
 def _merge(sources: list[dict[str, _Part]], config: Data, problems: Problems, with_validation: bool) -> Dataset:

@@ -48,6 +48,10 @@ class Problems:
             kept = self.examples.setdefault(kind, [])
             kept.extend(islice(examples, _MOST_EXAMPLES - len(kept)))
 
+    def extend(self, other: "Problems") -> None:
+        for kind, count in other.counts.items():
+            self.add_many(kind, count, other.examples[kind])
+
     @property
     def skipped_images(self) -> int:
         return self.counts.get("missing_image", 0) + self.counts.get("unreadable_image", 0)

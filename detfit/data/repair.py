@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import compress
 
 import numpy as np
 from pycocotools import mask as coco_mask
@@ -18,6 +19,8 @@ _CONTRADICTION_PIXELS = 2.0
 _CONTRADICTION_IOU = 0.7
 _FARTHEST_POINT_IN_SIDES = 10
 
+_OBJECTS_AT_ONCE = 4096  # the arrays in between then stay in the processor's cache
+
 Report = Callable[[str, np.ndarray], None]
 
 
@@ -30,32 +33,42 @@ class _MaskFacts:
 def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, problems: Problems) -> Objects:
     """`positions` maps the draft's images into `sizes`. The labels returned are positions in its categories."""
     images = positions[np.array([item.image for item in draft.objects], np.int64)]
-    order = np.argsort(images, kind="stable")[np.count_nonzero(images < 0) :]
-    items, images = [draft.objects[row] for row in order.tolist()], images[order]
+    kept = np.flatnonzero(images >= 0)
+    items, images = [draft.objects[row] for row in kept.tolist()], images[kept]
+
+    def report(kind: str, rows: np.ndarray, first: int = 0) -> None:
+        named = (items[first + row] for row in rows)
+        problems.add_many(kind, len(rows), (f"{draft.images[item.image].file}, {item.record}" for item in named))
+
+    pieces = [slice(first, first + _OBJECTS_AT_ONCE) for first in range(0, max(1, len(items)), _OBJECTS_AT_ONCE)]
+    objects = Objects.concatenate(
+        [_objects(items[p], images[p], sizes, draft.normalised, partial(report, first=p.start)) for p in pieces]
+    )
+    sound = ~np.isnan(objects.boxes).any(axis=1)
+    report("empty_box", np.flatnonzero(~sound))
+    if objects.has_mask.any():
+        report("box_only", np.flatnonzero(sound & ~objects.has_mask))
+    by_image = np.argsort(images, kind="stable")
+    return objects.take(by_image[sound[by_image]])
+
+
+def _objects(
+    items: Sequence[DraftObject], images: np.ndarray, sizes: np.ndarray, normalised: bool, report: Report
+) -> Objects:
+    """An object of which nothing is left gets a box of NaN."""
     frames = sizes[images][:, ::-1].astype(np.float64)  # width, height
-    scales = frames if draft.normalised else None
-
-    def report(kind: str, rows: np.ndarray) -> None:
-        examples = (f"{draft.images[items[row].image].file}, {items[row].record}" for row in rows)
-        problems.add_many(kind, len(rows), examples)
-
+    scales = frames if normalised else None
     facts = _MaskFacts(np.full((len(items), 4), np.nan), np.zeros(len(items)))
     polygons = _polygons(items, frames, scales, facts, report)
     rles = _rles(items, sizes[images], facts, report)
     boxes = np.array([item.box for item in items], np.float64).reshape(-1, 4)
     with np.errstate(all="ignore"):
-        boxes = _boxes(boxes if scales is None else boxes * np.tile(scales, 2), frames, facts, draft.normalised, report)
+        boxes = _boxes(boxes if scales is None else boxes * np.tile(scales, 2), frames, facts, normalised, report)
         areas = np.array([item.area for item in items], np.float64)
         derived = np.where(facts.areas > 0, facts.areas, boxes[:, 2] * boxes[:, 3])
         areas = np.where(np.isfinite(areas) & (areas > 0), areas, derived)
-
     labels = np.array([item.category for item in items], np.int64)
-    objects = Objects(images, labels, boxes, areas, np.array([item.crowd for item in items], bool), polygons, rles)
-    sound = ~np.isnan(boxes).any(axis=1)
-    report("empty_box", np.flatnonzero(~sound))
-    if objects.has_mask.any():
-        report("box_only", np.flatnonzero(sound & ~objects.has_mask))
-    return objects if sound.all() else objects.take(np.flatnonzero(sound))
+    return Objects(images, labels, boxes, areas, np.array([item.crowd for item in items], bool), polygons, rles)
 
 
 def _polygons(
@@ -69,8 +82,7 @@ def _polygons(
     owners, lengths = owners[whole], lengths[whole]
     if not len(owners):
         return Ragged.from_lengths(np.zeros(0), np.zeros(len(items), np.int64))
-    kept = (part for part, is_whole in zip(parts, whole.tolist(), strict=True) if is_whole)
-    points = np.fromiter(chain.from_iterable(kept), np.float64, lengths.sum()).reshape(-1, 2)
+    points = np.concatenate(list(compress(parts, whole)), dtype=np.float64).reshape(-1, 2)
     counts = lengths // 2
     if scales is not None:
         points *= np.repeat(scales[owners], counts, axis=0)

@@ -31,11 +31,13 @@ class SampleReader:
     masks: bool = False
     flipped_labels: np.ndarray | None = None
 
-    def image(self, position: int, view: View) -> Tensor:
-        return view.image(as_tensor(decode(self.split.path(position), self.split.size(position), self.apply_exif)))
+    def image(self, position: int, view: View, longest: int = 0) -> Tensor:
+        path, declared = self.split.path(position), self.split.size(position)
+        return view.image(as_tensor(decode(path, declared, self.apply_exif, longest)))
 
     def sample(self, position: int, view: View, seed: int = 0) -> Sample:
-        return Sample(self.image(position, view), position, self.target(position, view), seed)
+        """For training. Inference decodes in full, so that a file and its pixels in memory give the same result."""
+        return Sample(self.image(position, view, max(view.resized)), position, self.target(position, view), seed)
 
     def target(self, position: int, view: View) -> Instances:
         objects, rows = self.split.objects, self.split.object_rows(position)

@@ -197,3 +197,15 @@ def test_the_detection_cap_follows_the_data(tmp_path, objects, cap):
 def test_the_rest_is_refused_with_the_file_and_the_record(tmp_path, records, complaint):
     with pytest.raises(UserError, match=f"annotations.json.*{complaint}"):
         load(write_coco(tmp_path, **records))
+
+
+def test_repairing_in_pieces_keeps_the_order_and_names_the_right_record(tmp_path, monkeypatch):
+    monkeypatch.setattr("detfit.data.repair._OBJECTS_AT_ONCE", 2)
+    monkeypatch.setattr("detfit.data.index._ROWS_AT_ONCE", 2)
+    outlines = [[n, 20, 40, 20, 40, 60, *[n, 60] * n] for n in range(1, 6)]
+    records = [{"image_id": 2 - n % 2, "bbox": None, "segmentation": [outline]} for n, outline in enumerate(outlines)]
+    dataset = load(write_coco(tmp_path, annotations=[*records, {"bbox": [90, 0, 50, 9]}], images=[{}, {}]))
+    objects = dataset.splits["train"].objects
+    found = [[part.tolist() for part in objects.polygon_parts(row)] for row in range(6)]
+    assert found == [[outlines[1]], [outlines[3]], [], [outlines[0]], [outlines[2]], [outlines[4]]]
+    assert dataset.problems.examples["clipped_box"] == ["1.jpg, annotation 6"]

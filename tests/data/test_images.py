@@ -86,3 +86,17 @@ def test_damaged_missing_and_huge_images_give_their_reason(tmp_path, monkeypatch
     }.items():
         with pytest.raises(UnreadableImageError, match=reason):
             decode(tmp_path / name)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_large_jpeg_is_decoded_at_a_fraction_and_stays_in_place(tmp_path, orientation):
+    pixels = np.zeros((1501, 2003, 3), np.uint8)
+    pixels[1000:1400, 1500:1900] = 255
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(pixels).save(tmp_path / "a.jpg", exif=exif)
+    whole = decode(tmp_path / "a.jpg")
+    reduced = decode(tmp_path / "a.jpg", whole.size[::-1], longest=200)
+    assert max(reduced.size) == 501
+    final = [side // 10 for side in whole.size]
+    assert np.abs(np.asarray(whole.resize(final), int) - np.asarray(reduced.resize(final))).max() < 128

@@ -167,3 +167,9 @@ def test_a_flip_swaps_paired_classes(painted):
     plain, mirrored = (reader.target(0, View((150, 200), (150, 200), flip=flip)) for flip in (False, True))
     assert (plain.labels.tolist(), mirrored.labels.tolist()) == ([0, 1], [1, 0])
     assert mirrored.boxes[0].tolist() == [140, 20, 190, 70]
+
+
+def test_crop_bounds_the_window_and_leaves_the_scale():
+    augment, random = tiny_config("augment.crop=0.5").augment, np.random.default_rng(0)
+    large, small = (View.draw((300, 400), Resize("longest", 200), scale, augment, random) for scale in (1, 0.4))
+    assert (large.resized, large.size, small.resized, small.size) == ((150, 200), (75, 100), (60, 80), (60, 80))

@@ -1,7 +1,10 @@
 """COCO JSON: the 2017 layout, a folder for each split, or one file beside the images."""
 
 import re
+import struct
+from array import array
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -51,6 +54,14 @@ class _Annotation(msgspec.Struct, gc=False):
     area: float | None = None
     iscrowd: bool | float | None = None
 
+    def __post_init__(self) -> None:
+        """Packing the numbers as each record is parsed takes a quarter of the memory, and so far less time."""
+        written: Any = self.segmentation
+        if isinstance(written, list):
+            is_plain = len(written) == 1 and written[0] and isinstance(written[0], list)
+            parts = written if is_plain else unpack(written)[0]
+            written[:] = [array("d", struct.pack(f"{len(part)}d", *part)) for part in parts]
+
 
 class _Category(msgspec.Struct):
     id: WrittenId
@@ -98,7 +109,8 @@ def read(path: Path, problems: Problems) -> Draft:
             )
         if annotation.bbox and len(annotation.bbox) != 4:
             raise UserError(f"{path}, {record}: bbox has {len(annotation.bbox)} numbers. Write [x, y, width, height].")
-        polygons, rle = unpack(annotation.segmentation)
+        stored: Any = annotation.segmentation
+        polygons, rle = (stored, None) if isinstance(stored, list) else unpack(stored)
         box, crowd = annotation.bbox or NO_BOX, bool(annotation.iscrowd)
         draft.objects.append(DraftObject(record, image, category, box, polygons, rle, annotation.area, crowd))
     return draft

@@ -1,0 +1,79 @@
+"""Keeps the index of a large annotation file, so that only the first run pays for parsing and repairing it."""
+
+import hashlib
+import json
+import zipfile
+from contextlib import suppress
+from dataclasses import asdict, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from detfit.data.formats.draft import DraftCategory
+from detfit.data.index import Images, Objects, Ragged
+from detfit.data.problems import Problems
+from detfit.storage import atomic_write, cache_folder
+
+LEAST_BYTES = 16 * 2**20  # a smaller file opens in a fraction of a second
+
+
+class Indexed(NamedTuple):
+    """One annotation set, located and repaired. Its labels are positions in `categories`."""
+
+    images: Images
+    objects: Objects
+    categories: list[DraftCategory]
+    problems: Problems
+
+
+class IndexCache:
+    """One entry for each annotation file. It holds while that file, `context` and the readers' code are unchanged.
+
+    A cache that is stale, damaged or cannot be written only costs time.
+    """
+
+    def __init__(self, annotations: Path, context: object) -> None:
+        status = annotations.stat()
+        self._path = cache_folder() / "indexes" / f"{_digest(str(annotations.absolute()))}.npz"
+        self._key = _digest([status.st_size, status.st_mtime_ns, status.st_ctime_ns, context, _readers_digest()])
+
+    def load(self) -> Indexed | None:
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), self._path.open("rb") as file:
+            arrays = np.load(file)
+            about = json.loads(arrays["about"].item())
+            if about["key"] == self._key:
+                categories = [DraftCategory(*category) for category in about["categories"]]
+                return Indexed(
+                    _table(Images, arrays), _table(Objects, arrays), categories, Problems(**about["problems"])
+                )
+        return None
+
+    def save(self, indexed: Indexed) -> None:
+        about = {"key": self._key, "categories": indexed.categories, "problems": asdict(indexed.problems)}
+        arrays: dict[str, Any] = {"about": json.dumps(about)}
+        for table in (indexed.images, indexed.objects):
+            for name, column in vars(table).items():
+                is_ragged = isinstance(column, Ragged)
+                arrays |= {name: column.values, f"{name}_offsets": column.offsets} if is_ragged else {name: column}
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(self._path) as file:
+                np.savez(file, **arrays)
+
+
+def _table(kind: Any, arrays: Any) -> Any:
+    def column(name: str) -> np.ndarray | Ragged:
+        return Ragged(arrays[name], arrays[f"{name}_offsets"]) if f"{name}_offsets" in arrays else arrays[name]
+
+    return kind(**{field.name: column(field.name) for field in fields(kind)})
+
+
+@cache
+def _readers_digest() -> str:
+    return _digest([path.read_text("utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

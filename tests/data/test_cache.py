@@ -1,0 +1,62 @@
+import pytest
+
+from detfit.data import intake
+from detfit.data.formats import coco
+from tests.helpers import edit_json, load, truncate, write_coco, write_image
+
+RECORDS = {
+    "annotations": [{"segmentation": [[10, 20, 40, 20, 40, 60]]}, {"bbox": [90, 0, 50, 10], "iscrowd": 1}],
+    "images": [{}, {}],
+    "categories": [{"id": "1", "name": "chat é"}],
+}
+
+
+@pytest.fixture
+def parses(tmp_path, monkeypatch):
+    """The files that were parsed, with every file large enough to be cached."""
+    monkeypatch.setenv("DETFIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(intake, "LEAST_BYTES", 0)
+    parsed, read = [], coco.read
+    monkeypatch.setattr(coco, "read", lambda path, problems: parsed.append(path) or read(path, problems))
+    return parsed
+
+
+@pytest.fixture
+def root(tmp_path):
+    return write_coco(tmp_path / "data", **RECORDS)
+
+
+def summary(dataset):
+    split = dataset.splits["train"]
+    return dataset.fingerprint(), dataset.problems, dataset.category_ids, split.path(1), split.image_id(1)
+
+
+def test_the_second_opening_parses_nothing_and_gives_the_same(root, parses):
+    first, second = load(root), load(root)
+    assert len(parses) == 1 and summary(first) == summary(second)
+    assert second.problems.counts["clipped_box"] == 1
+
+
+def test_a_changed_file_folder_or_setting_is_read_again(root, parses):
+    load(root)
+    edit_json(root / "annotations.json", lambda content: content["annotations"][1].update(image_id=2))
+    assert load(root).splits["train"].objects.images.tolist() == [0, 1]
+    assert load(root, "data.crowd_as_objects=true").splits["train"].counts()["instances"] == 2
+    (root / "images/2.jpg").unlink()
+    assert load(root, "data.crowd_as_objects=true").problems.counts["missing_image"] == 1
+    assert len(list((root.parent / "cache/indexes").iterdir())) == 1
+
+
+def test_sizes_that_come_from_the_images_are_not_cached(tmp_path, parses):
+    root = write_coco(tmp_path / "data", images=[{"width": None}])
+    load(root)
+    write_image(root / "images/1.jpg", size=(200, 90))
+    assert load(root).splits["train"].size(0) == (90, 200)
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_time(root, parses, monkeypatch):
+    expected = summary(load(root))
+    truncate(next((root.parent / "cache/indexes").iterdir()))
+    assert summary(load(root)) == expected
+    monkeypatch.setenv("DETFIT_CACHE", str(root / "annotations.json"))
+    assert summary(load(root)) == expected and len(parses) == 3
