@@ -23,11 +23,11 @@ def pyramid_roi_align(
 ) -> Tensor:
     """(R, C, side, side). `regions` are (R, 5): an image's number and a box inside it. `levels` picks the maps."""
     pixels = torch.cat([maps.permute(0, 2, 3, 1).flatten(0, 2) for maps in features])
-    heights, widths = torch.tensor([maps.shape[2:] for maps in features]).unbind(dim=1)
+    heights, widths = levels.new_tensor([maps.shape[2:] for maps in features]).unbind(dim=1)
     level_rows = len(features[0]) * heights * widths
     first_rows = (level_rows.cumsum(0) - level_rows)[levels] + regions[:, 0].long() * (heights * widths)[levels]
 
-    boxes = regions[:, 1:] / torch.tensor(strides)[levels, None] - 0.5 * aligned
+    boxes = regions[:, 1:] / regions.new_tensor(strides)[levels, None] - 0.5 * aligned
     extents = (boxes[:, 2:] - boxes[:, :2]).clamp(min=0 if aligned else 1)
     xs, x_weights = _neighbours(boxes[:, 0], extents[:, 0], widths[levels], side, samples)
     ys, y_weights = _neighbours(boxes[:, 1], extents[:, 1], heights[levels], side, samples)
@@ -40,7 +40,7 @@ def pyramid_roi_align(
 
 def _neighbours(starts: Tensor, extents: Tensor, lengths: Tensor, side: int, samples: int) -> tuple[Tensor, Tensor]:
     """Along one axis, (R, side, 2 * samples): the pixels around each cell's sample points, and their weights."""
-    steps = ((torch.arange(side * samples) + 0.5) / (side * samples)).view(side, samples)
+    steps = ((torch.arange(side * samples, device=starts.device) + 0.5) / (side * samples)).view(side, samples)
     last = lengths[:, None, None] - 1
     points = starts[:, None, None] + steps * extents[:, None, None]
     shares = (points <= last + 1) / samples  # a box that was widened to one pixel can reach past the map
@@ -63,7 +63,7 @@ class _WeightedRows(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, weights = ctx.saved_tensors
         ascending, order = rows.flatten().sort(stable=True)
-        offsets = torch.searchsorted(ascending, torch.arange(ctx.table_rows))
+        offsets = torch.searchsorted(ascending, torch.arange(ctx.table_rows, device=rows.device))
         readers, weights = order // rows.shape[1], weights.flatten()[order]
         return (
             F.embedding_bag(readers, gradient.contiguous(), offsets, mode="sum", per_sample_weights=weights),
