@@ -94,6 +94,8 @@ def save(option, folder):
         for name, parameter in network.named_parameters():
             if parameter.ndim > 1 and "embed" not in name.rpartition(".")[2]:  # outputs that depend on the image
                 torch.nn.init.kaiming_normal_(parameter, nonlinearity="linear")
+            elif parameter.ndim == 1:  # as in a trained network, a norm applied twice is not the same as once
+                parameter += 0.1 * torch.randn_like(parameter)
     network.save_pretrained(folder)
     processor.save_pretrained(folder)
     return type(network)

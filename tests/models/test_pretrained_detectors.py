@@ -125,6 +125,19 @@ def test_a_model_that_brings_its_own_backbone_takes_no_other(setting):
         compose(["model=detr", setting])
 
 
+def test_the_published_detr_gives_its_publishers_outputs_and_has_auxiliary_losses():
+    try:
+        model, _ = pretrained("model=detr", "image_size=96")
+    except UserError as error:
+        pytest.skip(str(error))
+    published = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
+    pixels, label = torch.randn(1, 3, 96, 128), {"class_labels": torch.tensor([1]), "boxes": torch.full((1, 4), 0.5)}
+    with torch.no_grad():
+        outputs = model.eval().network(pixel_values=pixels, labels=[label])
+        torch.testing.assert_close(outputs.logits, published(pixel_values=pixels).logits)
+    assert len(outputs.auxiliary_outputs) == 5
+
+
 def test_dinov2_gives_the_features_of_its_publishers_code():
     try:
         backbone = timm_backbone("facebook/dinov2-small", pretrained=True, weights=None).eval()

@@ -11,6 +11,7 @@ from detfit.config.schema import TransformersModel
 from detfit.errors import UserError
 from detfit.messages import listing
 from detfit.models.pretrained import downloading
+from detfit.models.transformers.detr_decoder import tap_layers
 
 FAMILIES = ("detr", "d_fine", "rf_detr")
 _REMEDY = "model.name=FOLDER with a copy that save_pretrained wrote"
@@ -61,6 +62,8 @@ def new_network(config: TransformersModel, description: dict[str, Any], classes:
         # anchors for one image size.
         settings |= {"tie_word_embeddings": False, "anchor_image_size": None, "eval_size": None}
     network = network_class(network_class.config_class.from_dict(json.loads(json.dumps(settings))))
+    if settings["model_type"] == "detr" and config.auxiliary_loss:
+        tap_layers(network.model.decoder)
     if is_d_fine:
         network.class_embed, network.bbox_embed = network.model.decoder.class_embed, network.model.decoder.bbox_embed
     return network
