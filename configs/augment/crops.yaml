@@ -1,6 +1,8 @@
-# Small windows of a large image: the detail of a high image_size at the cost of a low one.
+# For small objects. Set image_size to about twice the usual: training sees cheap windows of a smaller image, and
+# inference the whole image at full size.
 defaults:
   - standard
   - _self_
 
-crop: 0.625
+scale: [0.3, 0.75]
+crop: 0.32
