@@ -4,5 +4,5 @@ defaults:
   - standard
   - _self_
 
-scale: [0.3, 0.75]
-crop: 0.32
+scale: [0.35, 0.8]
+crop: 0.4

@@ -94,11 +94,12 @@ def _seconds(system: Rows) -> dict[str, float]:
 def _precision_recall(findings: dict[str, Any]) -> Iterator[Chart | None]:
     for kind, scores in findings["scores"].items():
         curves = scores["precision_at_iou50"]
-        shown = dict(sorted(curves.items(), key=lambda item: sum(item[1]))[:_MOST_CURVES])
+        # A class that is never found has a flat line, which the table of AP already tells.
+        shown = dict(sorted(curves.items(), key=lambda item: (not any(item[1]), sum(item[1])))[:_MOST_CURVES])
         mean = [sum(values) / len(curves) for values in zip(*curves.values(), strict=True)]
         series = ({"(all classes)": mean} if len(curves) > 1 else {}) | shown
         title = f"{'Mask' if kind == 'segm' else 'Box'} precision at IoU 0.5"
-        title += f", with the {_MOST_CURVES} weakest classes" * (len(curves) > _MOST_CURVES)
+        title += f", with the {_MOST_CURVES} weakest classes that are found" * (len(curves) > _MOST_CURVES)
         points = {name: [(n / 100, value) for n, value in enumerate(values)] for name, values in series.items()}
         yield line_chart(title, "recall", points, y_max=1)
 

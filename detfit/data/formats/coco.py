@@ -60,6 +60,7 @@ class _Annotation(msgspec.Struct, gc=False):
         if isinstance(written, list):
             is_plain = len(written) == 1 and written[0] and isinstance(written[0], list)
             parts = written if is_plain else unpack(written)[0]
+            # `array` fills several times faster from bytes than from a list.
             written[:] = [array("d", struct.pack(f"{len(part)}d", *part)) for part in parts]
 
 

@@ -1,0 +1,41 @@
+"""Runs detfit beside a stock stack, in turns, and prints medians, ratios and whether each target is met."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import annotations, growth, training, validation
+from benchmarks.measuring import Options
+
+WITH_DATASET = (training.throughput, training.ranks, training.time_to_ap, training.best_ap)
+GENERATED = (validation.validation, annotations.opening, annotations.sharing, growth.growth)
+MEASURES = {measure.__name__: measure for measure in (*WITH_DATASET, *GENERATED)}
+
+
+def main() -> None:
+    listed = "\n".join(f"  {name:12}{measure.__doc__}" for name, measure in MEASURES.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"measures:\n{listed}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("measures", nargs="*", help="all of them by default")
+    parser.add_argument("--data", type=Path, help="holds train/, val/ and annotations/instances_{train,val}.json")
+    parser.add_argument("--accelerator", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--devices", type=int, default=1, help="ranks, except where a measure sets its own")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--stock-ap", type=float, help="for time_to_ap: spares the stock run, and estimates its time")
+    arguments = vars(parser.parse_args())
+    names = arguments.pop("measures") or list(MEASURES)
+    if unknown := [name for name in names if name not in MEASURES]:
+        parser.error(f"{unknown[0]} is not a measure. Choose from {', '.join(MEASURES)}.")
+    if arguments["data"] is None and (needy := [name for name in names if MEASURES[name] in WITH_DATASET]):
+        parser.error(f"{needy[0]} trains on a dataset. Add --data DIR.")
+    with tempfile.TemporaryDirectory() as folder:
+        options = Options(scratch=Path(folder), **arguments)
+        for name in names:
+            print(f"{name}: {MEASURES[name].__doc__}", flush=True)
+            for line in MEASURES[name](options):
+                print(f"  {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Measures of training. Each run is a real command in a process of its own."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks import stock
+from benchmarks.measuring import Figures, Options, at_least, at_most, in_turns
+from benchmarks.stopwatch import WARM_UP_STEPS
+
+TOOLS = Path(__file__).parents[1]
+TIMED_STEPS = 10
+SHORT_RUN_EPOCHS = (10, 14, 20, 30)
+SHORT_RUN = ("+experiment=coco_seg", f"image_size={stock.IMAGE_SIZE}", "batch_size=2", "augment=flip", "optim.lr=1e-3")
+BEST_RECIPE = ("+experiment=coco_seg", "augment=crops", "image_size=800", "epochs=28")
+STOCK_NETWORK = (
+    "model=mask_rcnn",
+    "model.proposals=2000",
+    "augment=flip",
+    "optim=sgd",
+    f"optim.lr={stock.LR}",
+    "optim.warmup_steps=30",
+    f"image_size={stock.IMAGE_SIZE}",
+    "trainer.precision=32-true",
+)
+
+
+def throughput(options: Options) -> Iterator[str]:
+    """Images a second with the same network, precision and batch."""
+    batch = stock.IMAGES_PER_RANK * options.devices
+    steps = WARM_UP_STEPS + TIMED_STEPS
+    theirs, ours = in_turns(
+        options.repeats,
+        partial(_stock, options, steps),
+        partial(_detfit, options, *STOCK_NETWORK, f"batch_size={batch}", f"stop_at_step={steps}"),
+    )
+    stock_rate, rate = (batch * TIMED_STEPS / side["seconds"] for side in (theirs, ours))
+    yield f"stock {stock_rate:.2f}, detfit {rate:.2f}: ratio {at_least(rate / stock_rate, 1.3)}"
+
+
+def ranks(options: Options) -> Iterator[str]:
+    """Two ranks against one, with a thread each and no workers; and the cost of the guards and of exact."""
+    settings = ["+experiment=coco_seg", f"image_size={stock.IMAGE_SIZE}", "batch_size=8", "data.workers=0"]
+    settings += ["trainer.precision=32-true", f"stop_at_step={WARM_UP_STEPS + TIMED_STEPS}"]
+    sides = (["trainer.devices=1"], ["trainer.devices=2"], ["trainer.devices=2", "exact=true"])
+    one, two, exact = in_turns(
+        options.repeats, *(partial(_detfit, options, *settings, *side, OMP_NUM_THREADS="1") for side in sides)
+    )
+    yield (
+        f"seconds a step: one rank {one['seconds'] / TIMED_STEPS:.2f}, two {two['seconds'] / TIMED_STEPS:.2f}: "
+        f"ratio {at_least(one['seconds'] / two['seconds'], 1.8)}"
+    )
+    yield f"percent of a two-rank step in the guards: {at_most(100 * two['guard_seconds'] / two['seconds'], 2)}"
+    yield f"an exact two-rank step takes {exact['seconds'] / two['seconds']:.2f} times as long"
+
+
+def time_to_ap(options: Options) -> Iterator[str]:
+    """Training seconds until the stock recipe's final mask AP, in the shortest run whose median of seeds ends there."""
+    if options.stock_ap is None:
+        theirs = _stock(options, steps=-1)
+        goal, stock_seconds = theirs["ap"], theirs["training_seconds"]
+    else:
+        images = len(json.loads((options.data / "annotations/instances_train.json").read_bytes())["images"])
+        steps = stock.EPOCHS * images / (stock.IMAGES_PER_RANK * options.devices)
+        goal = options.stock_ap
+        stock_seconds = steps * _stock(options, WARM_UP_STEPS + TIMED_STEPS)["seconds"] / TIMED_STEPS
+    yield f"stock: mask AP {goal:.3f} in {stock_seconds:.0f} s" + ", estimated" * (options.stock_ap is not None)
+    for epochs in SHORT_RUN_EPOCHS:
+        runs = _seeds(options, *SHORT_RUN, f"epochs={epochs}")
+        ap, seconds = (statistics.median(run[key] for run in runs) for key in ("ap", "training_seconds"))
+        yield f"detfit, {epochs} epochs: mask AP {ap:.3f} ({_listed(runs, 'ap', '.3f')}) in {seconds:.0f} s"
+        if ap >= goal:
+            yield f"ratio {at_least(stock_seconds / seconds, 15)}"
+            return
+    yield "MISSED: no run got there"
+
+
+def best_ap(options: Options) -> Iterator[str]:
+    """Final mask AP of the best recipe that ends within ten minutes on two cores, over seeds."""
+    runs = _seeds(options, *BEST_RECIPE)
+    yield f"mask AP {_listed(runs, 'ap', '.3f')}: mean {at_least(statistics.mean(run['ap'] for run in runs), 0.6)}"
+    longest = max(run["wall_seconds"] for run in runs)
+    yield f"seconds for the whole command {_listed(runs, 'wall_seconds', '.0f')}: longest {at_most(longest, 600)}"
+
+
+def _seeds(options: Options, *settings: str) -> list[Figures]:
+    """One validation, at the end, so that no lucky epoch is picked."""
+    return [_detfit(options, *settings, "val.every_epochs=1000", f"seed={seed}") for seed in range(options.repeats)]
+
+
+def _listed(runs: list[Figures], key: str, form: str) -> str:
+    return ", ".join(format(run[key], form) for run in runs)
+
+
+def _stock(options: Options, steps: int) -> Figures:
+    timings = options.new_folder() / "timings.json"
+    return _run(["benchmarks.stock", options.data, options.accelerator, options.devices, steps, timings], timings)
+
+
+def _detfit(options: Options, *settings: str, **environment: str) -> Figures:
+    folder = options.new_folder()
+    timings = folder / "timings.json"
+    placement = [f"trainer.accelerator={options.accelerator}", f"trainer.devices={options.devices}"]
+    stopwatch = f"+callbacks.stopwatch={{_target_:benchmarks.stopwatch.Stopwatch,path:'{timings}'}}"
+    paths = [f"data.root='{options.data}'", f"run_dir='{folder / 'run'}'"]
+    return _run(["detfit", "train", *placement, *paths, stopwatch, *settings], timings, **environment)
+
+
+def _run(arguments: list[object], timings: Path, **environment: str) -> Figures:
+    start = time.perf_counter()
+    command, env = [sys.executable, "-m", *map(str, arguments)], os.environ | environment | {"PYTHONPATH": str(TOOLS)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise ChildProcessError(f"{command} failed:\n{done.stdout}{done.stderr}")
+    return json.loads(timings.read_text()) | {"wall_seconds": time.perf_counter() - start}
