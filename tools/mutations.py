@@ -114,8 +114,9 @@ MUTATIONS = {
     ),
     "metrics merged by position": (
         "distributed/metrics.py",
-        "for name, value, count in entries:\n            by_name",
-        "for name, (_, value, count) in zip('abcdefghijk', reversed(entries)):\n            by_name",
+        "in collections:\n        for name, value, count in entries:",
+        "in (ranks := list(collections)):\n"
+        "        for (name, _, _), (_, value, count) in zip(max(ranks, key=len), entries):",
         "true_metrics",
         "different_keys",
     ),
