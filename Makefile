@@ -15,8 +15,11 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Compiling every module of the many development packages would take longer than installing them.
+.venv/.installed-dev: PIP_FLAGS := --no-compile
+
 # Installs detfit with the extra that the target is named after.
 .venv/.installed-%: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) -c constraints.txt -e ".[$*]"
 	touch $@
