@@ -19,9 +19,9 @@ EPOCHS, IMAGE_SIZE, IMAGES_PER_RANK, LR = 10, 320, 2, 0.005
 
 
 class Stock(LightningModule):
-    def __init__(self, class_count: int, whole_run_steps: int) -> None:
+    def __init__(self, class_count: int, whole_run_steps: int, lr: float) -> None:
         super().__init__()
-        self.whole_run_steps = whole_run_steps
+        self.whole_run_steps, self.lr = whole_run_steps, lr
         body = timm.layers.freeze_batch_norm_2d(timm.create_model("resnet18.a1_in1k", pretrained=True))
         body.conv1.requires_grad_(False)
         body.layer1.requires_grad_(False)
@@ -41,7 +41,7 @@ class Stock(LightningModule):
         self.metric.reset()
 
     def configure_optimizers(self):
-        optimizer = torch.optim.SGD([p for p in self.parameters() if p.requires_grad], LR, 0.9, weight_decay=5e-4)
+        optimizer = torch.optim.SGD([p for p in self.parameters() if p.requires_grad], self.lr, 0.9, weight_decay=5e-4)
         drop = 0.8 * self.whole_run_steps
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: min(1, (s + 1) / 30) * 0.1 ** (s >= drop))
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
@@ -64,7 +64,8 @@ def loader(root: Path, split: str, on_gpu: bool) -> DataLoader:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in {"root": Path, "accelerator": str, "devices": int, "steps": int, "timings": str}.items():
+    kinds = {"root": Path, "accelerator": str, "devices": int, "steps": int, "lr": float, "timings": str}
+    for name, kind in kinds.items():
         parser.add_argument(name, type=kind)
     options = parser.parse_args()
     seed_everything(0)
@@ -80,7 +81,7 @@ def main() -> None:
         callbacks=[Stopwatch(options.timings)],
         logger=False,
         enable_checkpointing=False,
-    ).fit(Stock(max(train.dataset.coco.cats) + 1, EPOCHS * len(train) // options.devices), train, val)
+    ).fit(Stock(max(train.dataset.coco.cats) + 1, EPOCHS * len(train) // options.devices, options.lr), train, val)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from detfit.training import module
 from detfit.training.guards import StepGuard
 
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = 6
 
 
 class Stopwatch(Callback):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,17 +16,19 @@ from benchmarks.measuring import Figures, Options, at_least, at_most, in_turns
 from benchmarks.stopwatch import WARM_UP_STEPS
 
 TOOLS = Path(__file__).parents[1]
-TIMED_STEPS = 10
+TIMED_STEPS = 6
+NO_LEARNING = 1e-12
 SHORT_RUN_EPOCHS = (10, 14, 20, 30)
 SHORT_RUN = ("+experiment=coco_seg", f"image_size={stock.IMAGE_SIZE}", "batch_size=2", "augment=flip", "optim.lr=1e-3")
 BEST_RECIPE = ("+experiment=coco_seg", "augment=crops", "image_size=800", "epochs=28")
+CPU_RANKS = "trainer.devices=2"  # two ranks of one thread use two cores better than one rank of two
 STOCK_NETWORK = (
     "model=mask_rcnn",
     "model.proposals=2000",
     "augment=flip",
     "optim=sgd",
-    f"optim.lr={stock.LR}",
-    "optim.warmup_steps=30",
+    f"optim.lr={NO_LEARNING}",
+    "val.every_epochs=1000",
     f"image_size={stock.IMAGE_SIZE}",
     "trainer.precision=32-true",
 )
@@ -35,9 +38,12 @@ def throughput(options: Options) -> Iterator[str]:
     """Images a second with the same network, precision and batch."""
     batch = stock.IMAGES_PER_RANK * options.devices
     steps = WARM_UP_STEPS + TIMED_STEPS
+    # The mask head's work follows the number of good proposals. So neither side learns, and both are timed over one
+    # epoch of the same images.
+    options = replace(options, data=_first_images(options, batch * TIMED_STEPS))
     theirs, ours = in_turns(
         options.repeats,
-        partial(_stock, options, steps),
+        partial(_stock, options, steps, NO_LEARNING),
         partial(_detfit, options, *STOCK_NETWORK, f"batch_size={batch}", f"stop_at_step={steps}"),
     )
     stock_rate, rate = (batch * TIMED_STEPS / side["seconds"] for side in (theirs, ours))
@@ -47,7 +53,7 @@ def throughput(options: Options) -> Iterator[str]:
 def ranks(options: Options) -> Iterator[str]:
     """Two ranks against one, with a thread each and no workers; and the cost of the guards and of exact."""
     settings = ["+experiment=coco_seg", f"image_size={stock.IMAGE_SIZE}", "batch_size=8", "data.workers=0"]
-    settings += ["trainer.precision=32-true", f"stop_at_step={WARM_UP_STEPS + TIMED_STEPS}"]
+    settings += ["trainer.precision=32-true", "val.every_epochs=1000", f"stop_at_step={WARM_UP_STEPS + TIMED_STEPS}"]
     sides = (["trainer.devices=1"], ["trainer.devices=2"], ["trainer.devices=2", "exact=true"])
     one, two, exact = in_turns(
         options.repeats, *(partial(_detfit, options, *settings, *side, OMP_NUM_THREADS="1") for side in sides)
@@ -83,7 +89,7 @@ def time_to_ap(options: Options) -> Iterator[str]:
 
 def best_ap(options: Options) -> Iterator[str]:
     """Final mask AP of the best recipe that ends within ten minutes on two cores, over seeds."""
-    runs = _seeds(options, *BEST_RECIPE)
+    runs = _seeds(options, *BEST_RECIPE, *[CPU_RANKS] * (options.accelerator == "cpu"))
     yield f"mask AP {_listed(runs, 'ap', '.3f')}: mean {at_least(statistics.mean(run['ap'] for run in runs), 0.6)}"
     longest = max(run["wall_seconds"] for run in runs)
     yield f"seconds for the whole command {_listed(runs, 'wall_seconds', '.0f')}: longest {at_most(longest, 600)}"
@@ -98,9 +104,21 @@ def _listed(runs: list[Figures], key: str, form: str) -> str:
     return ", ".join(format(run[key], form) for run in runs)
 
 
-def _stock(options: Options, steps: int) -> Figures:
+def _first_images(options: Options, count: int) -> Path:
+    root = options.new_folder()
+    (root / "annotations").mkdir()
+    for split in ("train", "val"):
+        (root / split).symlink_to((options.data / split).absolute())
+        content = json.loads((options.data / (file := f"annotations/instances_{split}.json")).read_bytes())
+        kept = {image["id"]: image for image in content["images"][:count]}
+        annotations = [row for row in content["annotations"] if row["image_id"] in kept]
+        (root / file).write_text(json.dumps(content | {"images": list(kept.values()), "annotations": annotations}))
+    return root
+
+
+def _stock(options: Options, steps: int, lr: float = stock.LR) -> Figures:
     timings = options.new_folder() / "timings.json"
-    return _run(["benchmarks.stock", options.data, options.accelerator, options.devices, steps, timings], timings)
+    return _run(["benchmarks.stock", options.data, options.accelerator, options.devices, steps, lr, timings], timings)
 
 
 def _detfit(options: Options, *settings: str, **environment: str) -> Figures:
