@@ -15,8 +15,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Compiling every module of the many development packages would take longer than installing them.
+# Compiling every module of the many development packages would take longer than installing them. Python compiles
+# those that it imports, and has to keep the result: the tests start many processes.
 .venv/.installed-dev: PIP_FLAGS := --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 # Installs detfit with the extra that the target is named after.
 .venv/.installed-%: pyproject.toml constraints.txt
