@@ -87,14 +87,15 @@ BUILDERS = {
 }
 
 
-def save(option, folder):
+def save(option, folder, uneven_norms=False):
+    """With `uneven_norms`, as in a trained network, a norm applied twice is not the same as once."""
     torch.manual_seed(0)
     network, processor = BUILDERS[option]()
     with torch.no_grad():
         for name, parameter in network.named_parameters():
             if parameter.ndim > 1 and "embed" not in name.rpartition(".")[2]:  # outputs that depend on the image
                 torch.nn.init.kaiming_normal_(parameter, nonlinearity="linear")
-            elif parameter.ndim == 1:  # as in a trained network, a norm applied twice is not the same as once
+            elif parameter.ndim == 1 and uneven_norms:
                 parameter += 0.1 * torch.randn_like(parameter)
     network.save_pretrained(folder)
     processor.save_pretrained(folder)

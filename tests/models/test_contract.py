@@ -96,7 +96,7 @@ def test_it_overfits_a_few_images(settings):
         return all(overlap.amax(dim=1).min() > 0.6 for overlap in overlaps)
 
     assert not fits()
-    for step in range(1, 401):
+    for step in range(1, 1001):  # RF-DETR takes 200 to 300, depending on rounding
         sum(term.mean() for term in model.train().losses(batch).values()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step(), optimizer.zero_grad()

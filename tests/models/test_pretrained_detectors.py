@@ -71,7 +71,7 @@ def test_a_state_dict_from_torchvisions_builder_gives_the_same_detections(tmp_pa
 
 @pytest.mark.parametrize("option", tiny_hub.BUILDERS)
 def test_a_saved_transformers_model_gives_what_its_own_processor_gives(shapes, tmp_path, option):
-    network = tiny_hub.save(option, tmp_path / "hub").from_pretrained(tmp_path / "hub").eval()
+    network = tiny_hub.save(option, tmp_path / "hub", uneven_norms=True).from_pretrained(tmp_path / "hub").eval()
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "hub")
     image = Image.open(shapes / "train/train_0000.png").resize((160, 128))
     if option.startswith("rf_detr"):  # its processor resizes floats; a third of the size takes whole pixels, unrounded
