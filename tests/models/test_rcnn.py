@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torchvision.models.detection._utils import BoxCoder, Matcher
+from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import box_iou, roi_align
 
 from detfit.models.rcnn import geometry, heads, pooling
@@ -113,3 +114,22 @@ def test_an_object_without_a_mask_trains_the_boxes_only():
     batch.targets[0].masks.zero_()
     terms = tiny_model().train().losses(batch)
     assert terms["mask"] == 0 < terms["rpn_box"]
+
+
+@pytest.mark.parametrize("convolutions", [1, 2])
+def test_anchors_scored_from_patches_have_the_values_and_gradients_of_whole_maps(convolutions):
+    rpn = tiny_model(f"model.rpn_convs={convolutions}").rpn.double()
+    for parameter in rpn.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    sides = [(6, 10), (3, 5), (2, 3), (1, 2), (1, 1)]
+    features = [torch.randn(2, 16, *side, dtype=torch.float64, requires_grad=True) for side in sides]
+    whole = concat_box_prediction_layers(*rpn.head(features))
+    chosen = torch.randperm(len(whole[0]))
+    patchwise = rpn.score_chosen(features, chosen // (len(chosen) // 2), chosen % (len(chosen) // 2))
+
+    def with_gradients(logits, deltas):
+        loss = (logits.sin() * chosen).mean() + deltas.cos().sum()
+        return logits, deltas, *torch.autograd.grad(loss, [*features, *rpn.parameters()])
+
+    expected = with_gradients(whole[0][chosen, 0].float(), whole[1][chosen].float())
+    torch.testing.assert_close(with_gradients(*patchwise), expected)

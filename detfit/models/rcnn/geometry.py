@@ -106,3 +106,8 @@ class LossTerm(NamedTuple):
 def image_numbers(groups: list[Tensor]) -> Tensor:
     """For the rows of `torch.cat(groups)`, the group that each came from."""
     return torch.cat([group.new_full(group.shape[:1], n, dtype=torch.long) for n, group in enumerate(groups)])
+
+
+def pick(values: Tensor, columns: Tensor) -> Tensor:
+    """`values[r, columns[r]]` for every row."""
+    return values[torch.arange(columns.shape[0], device=columns.device), columns]

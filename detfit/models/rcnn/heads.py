@@ -12,7 +12,7 @@ from torchvision.ops import batched_nms
 
 from detfit.config.schema import RcnnModel
 from detfit.models.detector import float32
-from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, image_numbers, match, sample
+from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, image_numbers, match, pick, sample
 from detfit.models.rcnn.pooling import mask_targets, pool
 from detfit.models.rcnn.proposals import Proposals
 from detfit.structures import Instances
@@ -72,16 +72,16 @@ class RegionHeads(nn.Module):
     def mask_logits(self, features: list[Tensor], boxes: list[Tensor], classes: Tensor) -> Tensor:
         """(R, 28, 28), for each box's own class."""
         logits = self.mask_predictor(self.mask_head(self._pool(features, boxes, _MASK_SIDE)))
-        return _for_class(logits, classes).float()
+        return pick(logits, classes).float()
 
     def box_losses(self, features: list[Tensor], regions: list[Regions]) -> dict[str, LossTerm]:
         boxes = [item.boxes for item in regions]
         logits, deltas = self.score_boxes(features, boxes)
         classes, wanted = torch.cat([item.classes for item in regions]), torch.cat([item.deltas for item in regions])
         images = image_numbers(boxes)
-        box = F.smooth_l1_loss(_for_class(deltas, classes), wanted, beta=1 / 9, reduction="none").sum(dim=1)
+        box = F.smooth_l1_loss(pick(deltas, classes), wanted, beta=1 / 9, reduction="none").sum(dim=1)
         return {
-            "class": LossTerm.of(-_for_class(logits.log_softmax(dim=1), classes), images, len(regions)),
+            "class": LossTerm.of(-pick(logits.log_softmax(dim=1), classes), images, len(regions)),
             "box": LossTerm.of(box * (classes > 0), images, len(regions)),
         }
 
@@ -113,9 +113,4 @@ class RegionHeads(nn.Module):
 
     def _pool(self, features: list[Tensor], boxes: list[Tensor], side: int) -> Tensor:
         with float32(features[0].device):
-            return pool(features, self.strides, boxes, side, self.config.roi_samples, self.config.aligned_rois)
-
-
-def _for_class(values: Tensor, classes: Tensor) -> Tensor:
-    """`values[r, classes[r]]` for every row."""
-    return values[torch.arange(classes.shape[0], device=classes.device), classes]
+            return pool(features[:-1], self.strides, boxes, side, self.config.roi_samples, self.config.aligned_rois)

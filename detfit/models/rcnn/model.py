@@ -47,7 +47,7 @@ class Rcnn(Detector):
             assign_regions(found, target, seed, self.config.rois_per_image)
             for found, target, seed in zip(proposals, batch.targets, batch.seeds, strict=True)
         ]
-        terms = self.rpn.losses(scores, batch) | self.roi_heads.box_losses(features, regions)
+        terms = self.rpn.losses(features, scores, batch) | self.roi_heads.box_losses(features, regions)
         if self.config.masks:
             terms["mask"] = self.roi_heads.mask_loss(features, regions, batch.targets)
         return {name: self.normalise(term) for name, term in terms.items()}
@@ -88,8 +88,8 @@ class Rcnn(Detector):
 
     def features(self, pixels: Tensor) -> tuple[list[Tensor], AnchorScores]:
         features = self.fpn(feature_maps(self.backbone, pixels))
-        for_regions = [item.float() for item in features[:-1]]  # RoIAlign takes its boxes in the maps' dtype
-        return for_regions, self.rpn(pixels, features)
+        # RoIAlign takes its boxes in the maps' dtype.
+        return [item.float() for item in features], self.rpn(pixels, features)
 
     def class_rows(self) -> dict[str, ClassRows]:
         layers = {"box_predictor.cls_score": 1, "box_predictor.bbox_pred": 4, "mask_predictor.mask_fcn_logits": 1}

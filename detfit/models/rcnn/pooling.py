@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchvision.ops import roi_align
 
 from detfit.models.rcnn.cpu_roi_align import pyramid_roi_align
@@ -30,6 +31,23 @@ def pool(
         for maps, stride, chosen in zip(features, strides, rows, strict=True)
     ]
     return torch.cat(pooled)[torch.cat(rows).argsort()]
+
+
+def patches_around(features: Sequence[Tensor], images: Tensor, places: Tensor, radius: int) -> tuple[Tensor, Tensor]:
+    """(R, C, side, side) pixels within `radius` of `places`, and (R, 1, side, side): whether each is inside its map.
+
+    A place counts through an image's pyramid, level by level and row by row.
+    """
+    pixels = torch.cat([maps.permute(0, 2, 3, 1).flatten(1, 2) for maps in features], dim=1)
+    heights, widths = places.new_tensor([maps.shape[2:] for maps in features]).unbind(dim=1)
+    ends = (heights * widths).cumsum(0)
+    levels = torch.bucketize(places, ends, right=True)[:, None, None]
+    height, width, start = heights[levels], widths[levels], (ends - heights * widths)[levels]
+    within, steps = places[:, None, None] - start, torch.arange(-radius, radius + 1, device=places.device)
+    ys, xs = within // width + steps[:, None], within % width + steps
+    inside = (ys >= 0) & (ys < height) & (xs >= 0) & (xs < width)
+    rows = images[:, None, None] * pixels.shape[1] + (start + ys * width + xs) * inside
+    return F.embedding(rows, pixels.flatten(0, 1)).permute(0, 3, 1, 2), inside[:, None]
 
 
 def mask_targets(masks: Tensor, objects: Tensor, boxes: Tensor, side: int) -> Tensor:

@@ -12,7 +12,8 @@ from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import nms
 
 from detfit.config.schema import RcnnModel
-from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, image_numbers, match, sample
+from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, image_numbers, match, pick, sample
+from detfit.models.rcnn.pooling import patches_around
 from detfit.structures import Batch
 
 _ASPECT_RATIOS = (0.5, 1.0, 2.0)
@@ -43,7 +44,9 @@ class ProposalNetwork(nn.Module):
         self.config = config
 
     def forward(self, pixels: Tensor, features: list[Tensor]) -> AnchorScores:
-        logit_maps, delta_maps = ([item.float() for item in maps] for maps in self.head(features))
+        """Every anchor's scores, to propose from. They carry no gradient; see `score_chosen`."""
+        # Not `no_grad`: autocast could cache weights without a gradient, and hand them to `score_chosen`.
+        logit_maps, delta_maps = ([item.detach().float() for item in maps] for maps in self.head(features))
         # torchvision makes anchors in the dtype of the maps it is shown, so it is shown float32 ones.
         (anchors,) = self.anchor_generator(ImageList(pixels, [pixels.shape[-2:]]), logit_maps)
         logits = [item.permute(0, 2, 3, 1).flatten(1) for item in logit_maps]
@@ -52,22 +55,34 @@ class ProposalNetwork(nn.Module):
 
     def propose(self, scores: AnchorScores, image: int, size: Tensor, count: int) -> Proposals:
         """One image's best `count` boxes, after NMS within each pyramid level."""
-        logits, deltas = scores.logits[image].detach(), scores.deltas[image].detach()
+        logits, deltas = scores.logits[image], scores.deltas[image]
         kept_boxes, kept_anchors, start = [], [], 0
         for level_size in scores.level_sizes:
             anchors = start + best(logits[start : start + level_size], count)
             boxes = clip(_CODER.decode(deltas[anchors], scores.anchors[anchors]), size)
-            visible = has_area(boxes, 1e-3)
-            boxes, anchors = boxes[visible], anchors[visible]
             keep = nms(boxes, logits[anchors], _NMS_THRESHOLD)
             kept_boxes.append(boxes[keep])
             kept_anchors.append(anchors[keep])
             start = start + level_size
         boxes, anchors = torch.cat(kept_boxes), torch.cat(kept_anchors)
-        keep = best(logits[anchors], count)
+        visible = torch.nonzero(has_area(boxes, 1e-3))[:, 0]
+        keep = visible[best(logits[anchors[visible]], count)]
         return Proposals(boxes[keep], anchors[keep])
 
-    def losses(self, scores: AnchorScores, batch: Batch) -> dict[str, LossTerm]:
+    def score_chosen(self, features: list[Tensor], images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """(R,) logits and (R, 4) deltas of some anchors, worked out again from the pixels that each one sees.
+
+        The loss reads a few hundred anchors of an image, so a backward pass over whole maps would mostly carry zeros.
+        """
+        places, shapes = anchors // len(_ASPECT_RATIOS), anchors % len(_ASPECT_RATIOS)
+        patches, inside = patches_around(features, images, places, radius=len(self.head.conv))
+        for convolution, activation in self.head.conv:
+            patches = activation(F.conv2d(patches * inside, convolution.weight, convolution.bias))
+            inside = inside[:, :, 1:-1, 1:-1]
+        logits, deltas = self.head.cls_logits(patches).flatten(1), self.head.bbox_pred(patches).flatten(1)
+        return pick(logits, shapes).float(), pick(deltas.unflatten(1, (-1, 4)), shapes).float()
+
+    def losses(self, features: list[Tensor], scores: AnchorScores, batch: Batch) -> dict[str, LossTerm]:
         identities = torch.arange(len(scores.anchors), device=scores.anchors.device)
         chosen, positives, wanted = [], [], []
         for target, seed in zip(batch.targets, batch.seeds, strict=True):
@@ -78,8 +93,9 @@ class ProposalNetwork(nn.Module):
             positives.append(matches.positive[rows])
             wanted.append(_CODER.encode(target.boxes[matches.truth[rows]] if len(target) else anchors, anchors))
         images, rows, positive = image_numbers(chosen), torch.cat(chosen), torch.cat(positives).float()
-        objectness = F.binary_cross_entropy_with_logits(scores.logits[images, rows], positive, reduction="none")
-        box = F.smooth_l1_loss(scores.deltas[images, rows], torch.cat(wanted), beta=1 / 9, reduction="none").sum(dim=1)
+        logits, deltas = self.score_chosen(features, images, rows)
+        objectness = F.binary_cross_entropy_with_logits(logits, positive, reduction="none")
+        box = F.smooth_l1_loss(deltas, torch.cat(wanted), beta=1 / 9, reduction="none").sum(dim=1)
         return {
             "rpn_objectness": LossTerm.of(objectness, images, len(batch)),
             "rpn_box": LossTerm.of(box * positive, images, len(batch)),
