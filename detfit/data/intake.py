@@ -3,9 +3,10 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from detfit.data.cache import LEAST_BYTES, IndexCache, Indexed
 from detfit.data.dataset import COCO_MAX_DETECTIONS, Dataset, hold_out
 from detfit.data.demo import demo_root
 from detfit.data.formats import coco
-from detfit.data.formats.draft import Draft, DraftCategory, class_name, same_id
+from detfit.data.formats.draft import Draft, class_name, same_id
 from detfit.data.formats.layout import SPLITS, SplitFiles, find_layout
 from detfit.data.formats.tree import Tree
 from detfit.data.index import Images, SourceInfo, Split, UserId
@@ -27,12 +28,9 @@ from detfit.messages import logger
 _SUSPICIOUS_CROWD_SHARE = 0.05  # COCO's own is 0.012
 
 
-@dataclass(frozen=True)
-class _Part:
-    """One split of one source. Its labels are still positions in `categories`."""
-
-    split: Split
-    categories: list[DraftCategory]
+class _ReadSource(NamedTuple):
+    info: SourceInfo
+    parts: dict[str, Indexed]  # by split
 
 
 def load_dataset(config: Data, with_validation: bool = True) -> Dataset:
@@ -45,10 +43,10 @@ def load_dataset(config: Data, with_validation: bool = True) -> Dataset:
 def load_annotations(path: Path, config: Data) -> Dataset:
     """One COCO file without its images, as the split `val`."""
     problems = Problems()
-    draft = coco.read(path, problems)
-    indexed = _repaired(draft, *images_as_declared(draft), config, problems)
-    split = Split(indexed.images, indexed.objects, (SourceInfo(path.stem, path.parent, 1.0, ()),))
-    return _merge([{"val": _Part(split, indexed.categories)}], config, problems, False)
+    with _collector_paused():
+        draft = coco.read(path, problems)
+        indexed = _repaired(draft, *images_as_declared(draft), config, problems)
+    return _merge([_ReadSource(SourceInfo(path.stem, path.parent, 1.0, ()), {"val": indexed})], config, problems, False)
 
 
 def announce(dataset: Dataset) -> None:
@@ -90,7 +88,7 @@ def _sources(config: Data) -> list[Source]:
     return [Source(root=root, name=Path(root).name, format=config.format, **paths)]
 
 
-def _read_source(source: Source, config: Data, problems: Problems) -> dict[str, _Part]:
+def _read_source(source: Source, config: Data, problems: Problems) -> _ReadSource:
     root = Path(source.root)
     if not root.is_dir():
         cause = "is a file" if root.exists() else "does not exist"
@@ -103,14 +101,14 @@ def _read_source(source: Source, config: Data, problems: Problems) -> dict[str, 
             indexed = _read_split(files, name, tree, config)
         problems.extend(indexed.problems)
         if len(indexed.images.sizes):
-            parts[name] = _Part(Split(indexed.images, indexed.objects, (info,)), indexed.categories)
+            parts[name] = indexed
     skipped = problems.skipped_images - skipped_before
     examples = problems.examples.get("missing_image", []) + problems.examples.get("unreadable_image", [])
-    total = skipped + sum(len(part.split) for part in parts.values())
+    total = skipped + sum(len(part.images.sizes) for part in parts.values())
     refuse_too_many_unreadable(skipped, total, config.max_unreadable, examples)
     if not parts:
         raise UserError(f"The annotations under {root} list no images. Export the dataset again, with its images.")
-    return {"train": parts.popitem()[1]} if len(parts) == 1 else parts
+    return _ReadSource(info, {"train": parts.popitem()[1]} if len(parts) == 1 else parts)
 
 
 def _read_split(files: SplitFiles, name: str, tree: Tree, config: Data) -> Indexed:
@@ -157,16 +155,16 @@ def _repaired(draft: Draft, images: Images, positions: np.ndarray, config: Data,
     return Indexed(images, objects, draft.categories, problems)
 
 
-def _merge(sources: list[dict[str, _Part]], config: Data, problems: Problems, with_validation: bool) -> Dataset:
-    classes = list(dict.fromkeys(name for parts in sources for name in _class_names(parts)))
+def _merge(sources: list[_ReadSource], config: Data, problems: Problems, with_validation: bool) -> Dataset:
+    classes = list(dict.fromkeys(name for source in sources for name in _class_names(source.parts)))
     labels = {name: label for label, name in enumerate(classes)}
     by_split: dict[str, list[Split]] = {name: [] for name in SPLITS}
-    for parts in sources:
+    for info, parts in sources:
         splits = {}
         for name, part in parts.items():
             ids = _category_ids(classes, [part, *parts.values()])
             new_labels = [labels[category.name] for category in part.categories]
-            splits[name] = part.split.relabel(new_labels, [replace(part.split.sources[0], category_ids=ids)])
+            splits[name] = Split(part.images, part.objects, ()).relabel(new_labels, [replace(info, category_ids=ids)])
         if with_validation and "train" in splits and "val" not in splits:
             splits["train"], splits["val"] = hold_out(splits["train"], config.holdout)
         for name, split in splits.items():
@@ -176,14 +174,14 @@ def _merge(sources: list[dict[str, _Part]], config: Data, problems: Problems, wi
     return dataset.keep_classes([class_name(name) for name in config.classes]) if config.classes else dataset
 
 
-def _class_names(parts: dict[str, _Part]) -> list[str]:
+def _class_names(parts: dict[str, Indexed]) -> list[str]:
     """A source's classes, in the order of their ids, or by name in a format that has no ids."""
     categories = [category for part in parts.values() for category in part.categories]
     names = list(dict.fromkeys(category.name for category in categories))
     return sorted(names) if all(category.id is None for category in categories) else names
 
 
-def _category_ids(classes: list[str], parts: Sequence[_Part]) -> tuple[UserId, ...]:
+def _category_ids(classes: list[str], parts: Sequence[Indexed]) -> tuple[UserId, ...]:
     """Each class's id in the first part that has it, or an unused number where there is none or it is taken."""
     ids: dict[str, UserId] = {}
     taken: set[UserId] = set()

@@ -33,7 +33,8 @@ class _MaskFacts:
 def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, problems: Problems) -> Objects:
     """`positions` maps the draft's images into `sizes`. The labels returned are positions in its categories."""
     images = positions[np.array([item.image for item in draft.objects], np.int64)]
-    kept = np.flatnonzero(images >= 0)
+    by_image = np.argsort(images, kind="stable")
+    kept = by_image[images[by_image] >= 0]
     items, images = [draft.objects[row] for row in kept.tolist()], images[kept]
 
     def report(kind: str, rows: np.ndarray, first: int = 0) -> None:
@@ -48,8 +49,7 @@ def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, probl
     report("empty_box", np.flatnonzero(~sound))
     if objects.has_mask.any():
         report("box_only", np.flatnonzero(sound & ~objects.has_mask))
-    by_image = np.argsort(images, kind="stable")
-    return objects.take(by_image[sound[by_image]])
+    return objects if sound.all() else objects.take(np.flatnonzero(sound))
 
 
 def _objects(

@@ -24,7 +24,10 @@ T = TypeVar("T")
 
 
 def read_text(path: Path, problems: Problems, limit: int = MAX_TEXT_BYTES) -> str:
-    raw = _read_bytes(path, limit)
+    return _decode(_read_bytes(path, limit), path, problems)
+
+
+def _decode(raw: bytes, path: Path, problems: Problems) -> str:
     encoding = _encoding(raw)
     try:
         return raw.decode(encoding)
@@ -52,7 +55,9 @@ def read_head(path: Path) -> str:
 
 def read_json(path: Path, shape: type[T], problems: Problems) -> T:
     """Parse into `shape`, taking numbers written as strings too."""
-    text = read_text(path, problems, MAX_JSON_BYTES)
+    raw = _read_bytes(path, MAX_JSON_BYTES)
+    is_plain = raw.isascii() and _encoding(raw) == "utf-8-sig"  # and can be parsed without a copy
+    text = raw if is_plain else _decode(raw, path, problems)
     try:
         try:
             return msgspec.json.decode(text, type=shape, strict=False)

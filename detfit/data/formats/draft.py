@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import msgspec
+
 from detfit.data.index import UserId
 
 NO_BOX = (float("nan"),) * 4
@@ -26,7 +28,7 @@ class DraftRle(NamedTuple):
     size: Sequence[float] | None
 
 
-class DraftObject(NamedTuple):
+class DraftObject(msgspec.Struct, gc=False):  # quicker to make than a NamedTuple, and there can be millions
     record: str  # where a user finds it: "annotation 7", "line 3"
     image: int  # position in `Draft.images`
     category: int  # position in `Draft.categories`
