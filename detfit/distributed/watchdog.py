@@ -42,9 +42,9 @@ def observe(views: Sequence[RankView], beats: Sequence[Beat | None], seconds: fl
     """Waiting for a slower rank is no stall. Otherwise that rank's overtaking would put the blame on a waiter."""
     for view, beat in zip(views, beats, strict=True):
         view.update(beat, seconds)
-    fewest = min((view.beat.collectives for view in views if view.beat), default=0)
-    for view in views:
-        if view.beat and view.beat.collectives > fewest:
+    behind = _behind(views)
+    for rank, view in enumerate(views):
+        if rank not in behind:
             view.stalled_seconds = 0.0
 
 
@@ -54,8 +54,7 @@ def diagnose(views: Sequence[RankView], limit: float) -> str | None:
     if unborn:
         overdue = views[unborn[0]].silent_seconds > max(limit, _START_UP_SECONDS)
         return _account(views, unborn, "never started", limit) if overdue else None
-    counts = [view.beat.collectives for view in views if view.beat]
-    behind = [rank for rank, count in enumerate(counts) if count == min(counts)]
+    behind = _behind(views)
     if max(view.silent_seconds for view in views) <= limit and min(views[r].stalled_seconds for r in behind) <= limit:
         return None
     if silent := [rank for rank, view in enumerate(views) if view.silent_seconds > min(_SILENT_SECONDS, limit / 2)]:
@@ -63,6 +62,13 @@ def diagnose(views: Sequence[RankView], limit: float) -> str | None:
     if len(behind) == len(views) > 1:
         return _account(views, [], "", limit)
     return _account(views, behind, "is stuck", limit)
+
+
+def _behind(views: Sequence[RankView]) -> list[int]:
+    """Of the ranks that have started, those that have entered the fewest collectives."""
+    counts = {rank: view.beat.collectives for rank, view in enumerate(views) if view.beat}
+    fewest = min(counts.values(), default=0)
+    return [rank for rank, count in counts.items() if count == fewest]
 
 
 def _account(views: Sequence[RankView], culprits: list[int], fault: str, limit: float) -> str:
