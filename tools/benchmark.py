@@ -22,7 +22,9 @@ def main() -> None:
     parser.add_argument("--accelerator", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--devices", type=int, default=1, help="ranks, except where a measure sets its own")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--stock-ap", type=float, help="for time_to_ap: spares the stock run, and estimates its time")
+    parser.add_argument(
+        "--stock", type=float, nargs=2, metavar=("AP", "SECONDS"), help="for time_to_ap: an earlier stock run's result"
+    )
     arguments = vars(parser.parse_args())
     names = arguments.pop("measures") or list(MEASURES)
     if unknown := [name for name in names if name not in MEASURES]:

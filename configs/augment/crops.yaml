@@ -1,8 +1,8 @@
-# For small objects. Set image_size to about twice the usual: training sees cheap windows of a smaller image, and
-# inference the whole image at full size.
+# Small windows, most of them on an object. A step costs a fraction of the pixels, and inference sees the whole image.
 defaults:
   - standard
   - _self_
 
-scale: [0.35, 0.8]
-crop: 0.4
+scale: [0.5, 1.1]
+crop: 0.375
+crop_at_object: 0.7

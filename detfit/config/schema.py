@@ -211,7 +211,8 @@ class Augment(Section):
     flip: Share
     flip_pairs: list[tuple[str, str]]
     scale: tuple[Positive, Annotated[float, Field(gt=0, le=8)]]
-    crop: Annotated[float, Field(gt=0, le=1)]
+    crop: Annotated[float, Field(gt=0, le=1)] | None
+    crop_at_object: Share
     colour: Annotated[float, Field(ge=0, lt=1)]
     copy_paste: Share
 
@@ -223,7 +224,7 @@ class Augment(Section):
 
 
 class Optim(Section):
-    name: Literal["adamw", "sgd"]
+    name: Literal["adamw", "muon", "sgd"]
     lr: Positive
     backbone_lr_scale: NonNegative
     layer_decay: Annotated[float, Field(gt=0, le=1)]

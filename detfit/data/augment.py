@@ -3,6 +3,7 @@
 Every rank can therefore work out the size of every image in a step, and pad to the same shape.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,11 +37,25 @@ class View:
         return cls(resize.resized(original), resize.resized(original), antialias=resize.antialias)
 
     @classmethod
-    def draw(cls, original: Size, resize: Resize, scale: float, config: Augment, random: np.random.Generator) -> "View":
+    def draw(
+        cls,
+        original: Size,
+        boxes: np.ndarray,
+        resize: Resize,
+        scale: float,
+        config: Augment,
+        random: np.random.Generator,
+    ) -> "View":
+        """`boxes` are the image's objects, as (N, 4) x, y, width, height in the original's pixels."""
         resized = resize.resized(original, scale)
-        limit = resize.resized(original, config.crop)
+        limit = resize.resized(original) if config.crop is None else (math.ceil(config.crop * resize.size),) * 2
         size = min(resized[0], limit[0]), min(resized[1], limit[1])
         top, left = (int(random.integers(whole - part + 1)) for whole, part in zip(resized, size, strict=True))
+        if config.crop_at_object and len(boxes) and random.random() < config.crop_at_object:
+            origin, extent = random.choice(boxes).reshape(2, 2)[:, ::-1] * resized / original
+            # The window holds the whole object, or lies within one that is larger.
+            corner = origin + random.random(2) * (extent - size)
+            top, left = corner.round().clip(0, np.subtract(resized, size)).astype(int).tolist()
         flip = random.random() < config.flip
         brightness, contrast, saturation = random.uniform(1 - config.colour, 1 + config.colour, 3).tolist()
         return cls(

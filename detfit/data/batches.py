@@ -59,7 +59,9 @@ class TrainingShares:
         return share
 
     def _view(self, position: int, scale: float, random: np.random.Generator) -> View:
-        return View.draw(self.reader.split.size(position), self.resize, scale, self.augment, random)
+        split = self.reader.split
+        boxes = split.objects.boxes[split.object_rows(position)]
+        return View.draw(split.size(position), boxes, self.resize, scale, self.augment, random)
 
     def _paste(self, sample: Sample, random: np.random.Generator) -> Sample:
         if random.random() >= self.augment.copy_paste:

@@ -169,7 +169,30 @@ def test_a_flip_swaps_paired_classes(painted):
     assert mirrored.boxes[0].tolist() == [140, 20, 190, 70]
 
 
-def test_crop_bounds_the_window_and_leaves_the_scale():
-    augment, random = tiny_config("augment.crop=0.5").augment, np.random.default_rng(0)
-    large, small = (View.draw((300, 400), Resize("longest", 200), scale, augment, random) for scale in (1, 0.4))
-    assert (large.resized, large.size, small.resized, small.size) == ((150, 200), (75, 100), (60, 80), (60, 80))
+def views(boxes, scale, *settings):
+    augment, random = tiny_config(*settings).augment, np.random.default_rng(0)
+    boxes = np.reshape(boxes, (-1, 4))
+    return [View.draw((300, 400), boxes, Resize("longest", 200), scale, augment, random) for _ in range(50)]
+
+
+@pytest.mark.parametrize(
+    ("crop", "scale", "resized", "size"),
+    [(0.5, 1, (150, 200), (100, 100)), (0.5, 0.4, (60, 80), (60, 80)), ("null", 2, (300, 400), (150, 200))],
+)
+def test_crop_bounds_the_window_and_leaves_the_scale(crop, scale, resized, size):
+    drawn = views([], scale, f"augment.crop={crop}", "augment.crop_at_object=1")
+    assert {(view.resized, view.size) for view in drawn} == {(resized, size)}
+
+
+@pytest.mark.parametrize(
+    ("box", "lefts", "tops"),
+    [
+        pytest.param([300, 100, 20, 40], (110, 150), (20, 50), id="small, so inside the window"),
+        pytest.param([380, 0, 20, 40], (150, 150), (0, 0), id="in a corner"),
+        pytest.param([100, 60, 200, 120], (50, 100), (30, 40), id="large, so around the window"),
+    ],
+)
+def test_a_window_on_an_object_goes_wherever_it_shows_the_most_of_it(box, lefts, tops):
+    drawn = views(box, 1, "augment.crop=0.25", "augment.crop_at_object=1")
+    for found, (least, most) in (([view.left for view in drawn], lefts), ([view.top for view in drawn], tops)):
+        assert least <= min(found) <= least + 5 and most - 5 <= max(found) <= most

@@ -39,6 +39,7 @@ def assert_same_run(folder, reference):
     ("recipe", "placements"),
     [
         pytest.param(["batch_size=5"], [(2, 0), (3, 2), (1, 1)], id="a batch that does not divide"),
+        pytest.param(["batch_size=4", "optim=muon", "augment=crops", "augment.crop=0.7"], [(2, 0)], id="Muon on crops"),
         pytest.param(
             ["batch_size=2", "optim=sgd", "augment=copy_paste"], [(2, 1), (3, 0)], id="more ranks than images"
         ),

@@ -19,7 +19,7 @@ class Options:
     accelerator: str
     devices: int
     repeats: int
-    stock_ap: float | None
+    stock: list[float] | None
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))

@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 from benchmarks import stock
@@ -18,8 +20,8 @@ from benchmarks.stopwatch import WARM_UP_STEPS
 TOOLS = Path(__file__).parents[1]
 TIMED_STEPS = 6
 NO_LEARNING = 1e-12
-SHORT_RUN_EPOCHS = (10, 14, 20, 30)
-SHORT_RUN = ("+experiment=coco_seg", f"image_size={stock.IMAGE_SIZE}", "batch_size=2", "augment=flip", "optim.lr=1e-3")
+SHORT_RUN_EPOCHS = (10, 15, 20, 30)
+SHORT_RUN = "+experiment=coco_seg_quick"
 BEST_RECIPE = ("+experiment=coco_seg", "augment=crops", "image_size=800", "epochs=28")
 CPU_RANKS = "trainer.devices=2"  # two ranks of one thread use two cores better than one rank of two
 STOCK_NETWORK = (
@@ -48,37 +50,39 @@ def throughput(options: Options) -> Iterator[str]:
     )
     stock_rate, rate = (batch * TIMED_STEPS / side["seconds"] for side in (theirs, ours))
     yield f"stock {stock_rate:.2f}, detfit {rate:.2f}: ratio {at_least(rate / stock_rate, 1.3)}"
+    yield f"regions through the mask head: stock {theirs['mask_regions']:.0f}, detfit {ours['mask_regions']:.0f}"
 
 
 def ranks(options: Options) -> Iterator[str]:
     """Two ranks against one, with a thread each and no workers; and the cost of the guards and of exact."""
     settings = ["+experiment=coco_seg", f"image_size={stock.IMAGE_SIZE}", "batch_size=8", "data.workers=0"]
     settings += ["trainer.precision=32-true", "val.every_epochs=1000", f"stop_at_step={WARM_UP_STEPS + TIMED_STEPS}"]
+    train = partial(_detfit, options, *settings, OMP_NUM_THREADS="1")
+
+    def two_apart() -> Figures:
+        """What the machine allows: two separate runs at once, which share its caches and its memory bus."""
+        on_gpus = options.accelerator == "cuda"
+        with ThreadPoolExecutor(2) as pool:
+            runs = pool.map(train, [f"trainer.devices={[number] if on_gpus else 1}" for number in range(2)])
+        return max(runs, key=itemgetter("seconds"))
+
     sides = (["trainer.devices=1"], ["trainer.devices=2"], ["trainer.devices=2", "exact=true"])
-    one, two, exact = in_turns(
-        options.repeats, *(partial(_detfit, options, *settings, *side, OMP_NUM_THREADS="1") for side in sides)
-    )
+    one, two, exact, apart = in_turns(options.repeats, *(partial(train, *side) for side in sides), two_apart)
     yield (
         f"seconds a step: one rank {one['seconds'] / TIMED_STEPS:.2f}, two {two['seconds'] / TIMED_STEPS:.2f}: "
         f"ratio {at_least(one['seconds'] / two['seconds'], 1.8)}"
     )
+    yield f"two separate runs do {2 * one['seconds'] / apart['seconds']:.2f} times the work of one"
     yield f"percent of a two-rank step in the guards: {at_most(100 * two['guard_seconds'] / two['seconds'], 2)}"
     yield f"an exact two-rank step takes {exact['seconds'] / two['seconds']:.2f} times as long"
 
 
 def time_to_ap(options: Options) -> Iterator[str]:
     """Training seconds until the stock recipe's final mask AP, in the shortest run whose median of seeds ends there."""
-    if options.stock_ap is None:
-        theirs = _stock(options, steps=-1)
-        goal, stock_seconds = theirs["ap"], theirs["training_seconds"]
-    else:
-        images = len(json.loads((options.data / "annotations/instances_train.json").read_bytes())["images"])
-        steps = stock.EPOCHS * images / (stock.IMAGES_PER_RANK * options.devices)
-        goal = options.stock_ap
-        stock_seconds = steps * _stock(options, WARM_UP_STEPS + TIMED_STEPS)["seconds"] / TIMED_STEPS
-    yield f"stock: mask AP {goal:.3f} in {stock_seconds:.0f} s" + ", estimated" * (options.stock_ap is not None)
+    goal, stock_seconds = options.stock or itemgetter("ap", "training_seconds")(_stock(options, steps=-1))
+    yield f"stock: mask AP {goal:.3f} in {stock_seconds:.0f} s" + ", as given" * bool(options.stock)
     for epochs in SHORT_RUN_EPOCHS:
-        runs = _seeds(options, *SHORT_RUN, f"epochs={epochs}")
+        runs = _seeds(options, SHORT_RUN, f"epochs={epochs}")
         ap, seconds = (statistics.median(run[key] for run in runs) for key in ("ap", "training_seconds"))
         yield f"detfit, {epochs} epochs: mask AP {ap:.3f} ({_listed(runs, 'ap', '.3f')}) in {seconds:.0f} s"
         if ap >= goal:

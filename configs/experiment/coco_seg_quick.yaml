@@ -1,0 +1,15 @@
+# @package _global_
+# A first result in a minute or two on a laptop: new heads on a frozen backbone, trained on small windows.
+defaults:
+  - coco_seg
+  - override /augment: crops
+  - override /optim: muon
+
+epochs: 10
+batch_size: 2
+backbone:
+  freeze: all
+model:
+  box_layers: [128, 128]
+val:
+  every_epochs: 10

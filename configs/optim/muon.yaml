@@ -1,0 +1,7 @@
+# For heads that start from nothing and get few steps. The backbone, norms, biases and output layers stay with AdamW.
+defaults:
+  - adamw_light
+  - _self_
+
+name: muon
+lr: 1.5e-3
