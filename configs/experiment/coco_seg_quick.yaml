@@ -11,5 +11,6 @@ backbone:
   freeze: all
 model:
   box_layers: [128, 128]
+  refine_boxes: true
 val:
   every_epochs: 10

@@ -16,6 +16,7 @@ rois_per_image: 512
 roi_samples: 2          # RoIAlign points along each side of a cell
 box_convs: 0
 box_layers: [1024, 1024]
+refine_boxes: false     # at inference, run the box head again on its own boxes
 mask_channels: 256
 mask_convs: 4
 mask_rois_per_image: 128

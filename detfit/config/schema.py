@@ -181,6 +181,7 @@ class RcnnModel(ImageRule):
     roi_samples: Count
     box_convs: Whole
     box_layers: Annotated[list[Count], Field(min_length=1)]
+    refine_boxes: bool
     mask_channels: Count
     mask_convs: Count
     mask_rois_per_image: Count

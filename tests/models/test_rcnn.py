@@ -5,6 +5,7 @@ from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import box_iou, roi_align
 
 from detfit.models.rcnn import geometry, heads, pooling
+from detfit.models.rcnn.proposals import Proposals
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures import Batch, Instances, Resize
 from tests.helpers import tiny_model
@@ -133,3 +134,18 @@ def test_anchors_scored_from_patches_have_the_values_and_gradients_of_whole_maps
 
     expected = with_gradients(whole[0][chosen, 0].float(), whole[1][chosen].float())
     torch.testing.assert_close(with_gradients(*patchwise), expected)
+
+
+@pytest.mark.parametrize(("refine", "left"), [(False, 12), (True, 14)])
+def test_refining_moves_a_box_twice(refine, left, monkeypatch):
+    model, box = tiny_model(f"model.refine_boxes={refine}").eval(), torch.tensor([[10.0, 10, 30, 30]])
+    monkeypatch.setattr(model.rpn, "propose", lambda *_: Proposals(box, torch.tensor([0])))
+    predictor = model.roi_heads.box_predictor.requires_grad_(False)
+    for parameter in predictor.parameters():
+        parameter.zero_()
+    predictor.cls_score.bias[2] = 9
+    predictor.bbox_pred.bias[2 * 4] = 1  # that class's boxes go right by a tenth of their width
+    (found,) = model.predict(synthetic_batch([0], SMALL, 3, masks=True))
+    assert (found.labels.tolist(), found.boxes.tolist()) == ([1], [[left, 10, left + 20, 30]])
+    predictor.bbox_pred.bias[:] = torch.nan
+    assert not len(model.predict(synthetic_batch([0], SMALL, 3, masks=True))[0])

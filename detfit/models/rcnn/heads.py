@@ -44,6 +44,12 @@ def assign_regions(proposals: Proposals, target: Instances, seed: int, count: in
     return Regions(boxes, classes, objects, BOX_CODER.encode(target.boxes[objects], boxes))
 
 
+def moved(boxes: Tensor, logits: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
+    """One image's boxes, each where the box head puts it for its likeliest class."""
+    likeliest = pick(deltas, logits[:, 1:].argmax(dim=1) + 1).nan_to_num()  # no region can be pooled at NaN
+    return clip(BOX_CODER.decode(likeliest, boxes), size)
+
+
 class RegionHeads(nn.Module):
     def __init__(
         self, config: RcnnModel, strides: Sequence[int], class_count: int, norm: Callable[[int], nn.Module]

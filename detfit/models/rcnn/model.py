@@ -12,7 +12,7 @@ from detfit.models.convolutions import tune_convolutions
 from detfit.models.detector import ClassRows, Detector, PixelNorm
 from detfit.models.norms import group_norm
 from detfit.models.rcnn.geometry import LossTerm
-from detfit.models.rcnn.heads import RegionHeads, assign_regions
+from detfit.models.rcnn.heads import RegionHeads, assign_regions, moved
 from detfit.models.rcnn.proposals import AnchorScores, ProposalNetwork, Proposals
 from detfit.models.rcnn.pyramid import pyramid_for
 from detfit.structures import Batch, Instances
@@ -81,11 +81,19 @@ class Rcnn(Detector):
     def _detect(self, pixels: Tensor, sizes: list[Tensor]) -> tuple[list[Tensor], list[Instances]]:
         features, scores = self.features(pixels)
         proposals = [found.boxes for found in self._proposals(scores, sizes, self.test_proposals)]
-        logits, deltas = (_by_image(output, proposals) for output in self.roi_heads.score_boxes(features, proposals))
+        logits, deltas = self._score(features, proposals)
+        if self.config.refine_boxes:
+            proposals = [moved(*image) for image in zip(proposals, logits, deltas, sizes, strict=True)]
+            later_logits, deltas = self._score(features, proposals)
+            logits = [(first + second) / 2 for first, second in zip(logits, later_logits, strict=True)]
         images = zip(proposals, logits, deltas, sizes, strict=True)
         return features, [
             self.roi_heads.detections(*image, self.score_threshold, self.max_detections) for image in images
         ]
+
+    def _score(self, features: list[Tensor], boxes: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        logits, deltas = self.roi_heads.score_boxes(features, boxes)
+        return _by_image(logits, boxes), _by_image(deltas, boxes)
 
     def features(self, pixels: Tensor) -> tuple[list[Tensor], AnchorScores]:
         features = self.fpn(feature_maps(self.backbone, pixels))
