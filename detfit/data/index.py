@@ -56,7 +56,8 @@ class Ragged:
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             some = slice(first, min(first + _ROWS_AT_ONCE, len(rows)))
             places = np.arange(result.offsets[some.start], result.offsets[some.stop])
-            result.values[places] = self.values[places + np.repeat(starts[some] - result.offsets[some], lengths[some])]
+            places += np.repeat(starts[some] - result.offsets[some], lengths[some])
+            result.values[result.offsets[some.start] : result.offsets[some.stop]] = self.values[places]
         return result
 
 

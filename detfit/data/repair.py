@@ -33,8 +33,7 @@ class _MaskFacts:
 def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, problems: Problems) -> Objects:
     """`positions` maps the draft's images into `sizes`. The labels returned are positions in its categories."""
     images = positions[np.array([item.image for item in draft.objects], np.int64)]
-    by_image = np.argsort(images, kind="stable")
-    kept = by_image[images[by_image] >= 0]
+    kept = np.flatnonzero(images >= 0)
     items, images = [draft.objects[row] for row in kept.tolist()], images[kept]
 
     def report(kind: str, rows: np.ndarray, first: int = 0) -> None:
@@ -49,7 +48,8 @@ def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, probl
     report("empty_box", np.flatnonzero(~sound))
     if objects.has_mask.any():
         report("box_only", np.flatnonzero(sound & ~objects.has_mask))
-    return objects if sound.all() else objects.take(np.flatnonzero(sound))
+    by_image = np.argsort(images, kind="stable")
+    return objects.take(by_image[sound[by_image]])
 
 
 def _objects(
@@ -76,19 +76,19 @@ def _polygons(
 ) -> Ragged:
     parts = [part for item in items for part in item.polygons]
     owners = np.repeat(np.arange(len(items)), [len(item.polygons) for item in items])
-    lengths = np.array([len(part) for part in parts], np.int64)
+    lengths = np.array([len(part) for part in parts], np.int64) // np.float64().itemsize
     whole = (lengths >= 6) & (lengths % 2 == 0)
     report("bad_polygon", owners[~whole])
     owners, lengths = owners[whole], lengths[whole]
     if not len(owners):
         return Ragged.from_lengths(np.zeros(0), np.zeros(len(items), np.int64))
-    points = np.concatenate(list(compress(parts, whole)), dtype=np.float64).reshape(-1, 2)
+    points = np.frombuffer(b"".join(compress(parts, whole.tolist()))).reshape(-1, 2)
     counts = lengths // 2
     if scales is not None:
-        points *= np.repeat(scales[owners], counts, axis=0)
+        points = points * np.repeat(scales[owners], counts, axis=0)
 
     starts = np.cumsum(counts) - counts
-    corners = np.hstack([np.minimum.reduceat(points, starts), np.maximum.reduceat(points, starts)])
+    corners = np.column_stack([end.reduceat(axis, starts) for end in (np.minimum, np.maximum) for axis in points.T])
     # The rasteriser walks along every edge, so one wild point could take all the memory there is.
     sane = np.abs(corners).max(axis=1) <= _FARTHEST_POINT_IN_SIDES * frames[owners].max(axis=1)
     if not sane.all():

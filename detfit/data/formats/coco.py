@@ -1,8 +1,6 @@
 """COCO JSON: the 2017 layout, a folder for each split, or one file beside the images."""
 
 import re
-import struct
-from array import array
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from detfit.data.formats.draft import (
     DraftRle,
     class_name,
     id_order,
+    packed,
     same_id,
 )
 from detfit.data.formats.tree import Tree, split_named_in
@@ -55,13 +54,12 @@ class _Annotation(msgspec.Struct, gc=False):
     iscrowd: bool | float | None = None
 
     def __post_init__(self) -> None:
-        """Packing the numbers as each record is parsed takes a quarter of the memory, and so far less time."""
+        """Packs the polygons in place. Doing so record by record spares most of the memory, and much of the time."""
         written: Any = self.segmentation
         if isinstance(written, list):
             is_plain = len(written) == 1 and written[0] and isinstance(written[0], list)
             parts = written if is_plain else unpack(written)[0]
-            # `array` fills several times faster from bytes than from a list.
-            written[:] = [array("d", struct.pack(f"{len(part)}d", *part)) for part in parts]
+            written[:] = map(packed, parts)
 
 
 class _Category(msgspec.Struct):

@@ -1,6 +1,7 @@
 """What a reader found in one split's files, before anything is located, checked or repaired."""
 
 import re
+import struct
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ class DraftObject(msgspec.Struct, gc=False):  # quicker to make than a NamedTupl
     image: int  # position in `Draft.images`
     category: int  # position in `Draft.categories`
     box: Sequence[float]  # x, y, width, height; NO_BOX if there is none
-    polygons: Sequence[Sequence[float]] = ()
+    polygons: Sequence[bytes] = ()  # each part `packed`
     rle: DraftRle | None = None
     area: float | None = None
     crowd: bool = False
@@ -51,6 +52,11 @@ class Draft:
     objects: list[DraftObject] = field(default_factory=list)
     categories: list[DraftCategory] = field(default_factory=list)
     normalised: bool = False  # coordinates are fractions of the image's sides
+
+
+def packed(numbers: Sequence[float]) -> bytes:
+    """As float64, in a quarter of the memory of a list."""
+    return struct.pack(f"{len(numbers)}d", *numbers)
 
 
 def same_id(value: UserId | float) -> UserId:

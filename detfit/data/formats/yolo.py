@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from detfit.data.formats.documents import read_head, read_lines, read_text, read_yaml
-from detfit.data.formats.draft import NO_BOX, Draft, DraftCategory, DraftImage, DraftObject, class_name, ids_from_files
+from detfit.data.formats.draft import (
+    NO_BOX,
+    Draft,
+    DraftCategory,
+    DraftImage,
+    DraftObject,
+    class_name,
+    ids_from_files,
+    packed,
+)
 from detfit.data.formats.tree import Tree, folded, path_parts, split_named_in, stem_of
 from detfit.data.problems import Problems
 from detfit.errors import UserError
@@ -104,7 +113,7 @@ def _parse(fields: list[str], file: Path, line: int, image: int, categories: dic
         raise refuse("its coordinates look like pixels")
     record, category = f"line {line}", categories[int(number)]
     if len(values) > 4:
-        return DraftObject(record, image, category, NO_BOX, [values])
+        return DraftObject(record, image, category, NO_BOX, [packed(values)])
     x, y, width, height = values
     return DraftObject(record, image, category, (x - width / 2, y - height / 2, width, height))
 
