@@ -7,6 +7,7 @@ defaults:
 
 epochs: 10
 batch_size: 2
+image_size: 512
 backbone:
   freeze: all
 model:

@@ -22,7 +22,7 @@ TIMED_STEPS = 6
 NO_LEARNING = 1e-12
 SHORT_RUN_EPOCHS = (10, 15, 20, 30)
 SHORT_RUN = "+experiment=coco_seg_quick"
-BEST_RECIPE = ("+experiment=coco_seg", "augment=crops", "image_size=800", "epochs=28")
+BEST_RECIPE = "+experiment=coco_seg_thorough"
 CPU_RANKS = "trainer.devices=2"  # two ranks of one thread use two cores better than one rank of two
 STOCK_NETWORK = (
     "model=mask_rcnn",
@@ -93,7 +93,7 @@ def time_to_ap(options: Options) -> Iterator[str]:
 
 def best_ap(options: Options) -> Iterator[str]:
     """Final mask AP of the best recipe that ends within ten minutes on two cores, over seeds."""
-    runs = _seeds(options, *BEST_RECIPE, *[CPU_RANKS] * (options.accelerator == "cpu"))
+    runs = _seeds(options, BEST_RECIPE, *[CPU_RANKS] * (options.accelerator == "cpu"))
     yield f"mask AP {_listed(runs, 'ap', '.3f')}: mean {at_least(statistics.mean(run['ap'] for run in runs), 0.6)}"
     longest = max(run["wall_seconds"] for run in runs)
     yield f"seconds for the whole command {_listed(runs, 'wall_seconds', '.0f')}: longest {at_most(longest, 600)}"
