@@ -41,7 +41,8 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-7)
-    gram, factors = matrix @ matrix.T, []
+    gram = matrix @ matrix.T
+    factors: list[Tensor] = []
     for _ in range(_ITERATIONS):
         if factors:
             gram = factors[-1] @ gram @ factors[-1]

@@ -109,7 +109,7 @@ def read(path: Path, problems: Problems) -> Draft:
         if annotation.bbox and len(annotation.bbox) != 4:
             raise UserError(f"{path}, {record}: bbox has {len(annotation.bbox)} numbers. Write [x, y, width, height].")
         stored: Any = annotation.segmentation
-        polygons, rle = (stored, None) if isinstance(stored, list) else unpack(stored)
+        polygons, rle = (stored, None) if isinstance(stored, list) else ([], unpack(stored)[1])
         box, crowd = annotation.bbox or NO_BOX, bool(annotation.iscrowd)
         draft.objects.append(DraftObject(record, image, category, box, polygons, rle, annotation.area, crowd))
     return draft
