@@ -7,12 +7,12 @@ demo: .venv/.installed-onnx
 	$(BIN)/python -m detfit train +experiment=coco_seg
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 # Compiling every module of the many development packages would take longer than installing them. Python compiles
