@@ -37,15 +37,11 @@ class Muon(torch.optim.AdamW):
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """Newton-Schulz steps. They act on the small Gram matrix, so the wide one is multiplied only twice."""
-    if matrix.shape[0] > matrix.shape[1]:
+    """Newton-Schulz steps: an odd polynomial of the matrix keeps its singular vectors and lifts the small values."""
+    if matrix.shape[0] > matrix.shape[1]:  # for the smaller Gram matrix
         return orthogonalised(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-7)
-    gram = matrix @ matrix.T
-    factors: list[Tensor] = []
     for _ in range(_ITERATIONS):
-        if factors:
-            gram = factors[-1] @ gram @ factors[-1]
-        factors.append(torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC))
-        factors[-1].diagonal().add_(_LINEAR)
-    return torch.linalg.multi_dot([*reversed(factors), matrix])
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC), matrix, beta=_LINEAR)
+    return matrix
