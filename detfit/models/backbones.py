@@ -27,6 +27,11 @@ class Backbone(nn.Module):
     stages: Sequence[nn.Module]
 
 
+def channels_last(module: Any) -> Any:
+    """The layout in which convolutions are fastest, on CPUs and on tensor cores."""
+    return module.to(memory_format=torch.channels_last)
+
+
 def feature_maps(backbone: nn.Module, pixels: Tensor) -> list[Tensor]:
     maps = backbone(pixels)
     return [maps] if isinstance(maps, Tensor) else list(maps.values() if isinstance(maps, Mapping) else maps)

@@ -13,8 +13,7 @@ from torch.nn import functional as F
 from detfit.errors import UserError, first_line
 from detfit.messages import listing
 from detfit.models import dinov2
-from detfit.models.backbones import Backbone
-from detfit.models.convolutions import tune_convolutions
+from detfit.models.backbones import Backbone, channels_last
 from detfit.models.pretrained import downloading
 
 _FINEST_STRIDE = 4
@@ -27,8 +26,7 @@ class TimmPyramid(Backbone):
 
     def __init__(self, body: Any) -> None:
         super().__init__()
-        tune_convolutions(body)
-        self.body = body
+        self.body = channels_last(body)
         levels = body.feature_info.get_dicts()
         self._first = next(number for number, level in enumerate(levels) if level["reduction"] >= _FINEST_STRIDE)
         self._returns_nhwc = "NHWC" in str(getattr(body, "output_fmt", ""))

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detfit.config.schema import RcnnModel
-from detfit.models.backbones import Backbone, feature_maps
-from detfit.models.convolutions import tune_convolutions
+from detfit.models.backbones import Backbone, channels_last, feature_maps
 from detfit.models.detector import ClassRows, Detector, PixelNorm
 from detfit.models.norms import group_norm
+from detfit.models.rcnn.cpu_convolution import use_winograd
 from detfit.models.rcnn.geometry import LossTerm
 from detfit.models.rcnn.heads import RegionHeads, assign_regions, moved
 from detfit.models.rcnn.proposals import AnchorScores, ProposalNetwork, Proposals
@@ -34,7 +34,7 @@ class Rcnn(Detector):
         self.rpn = ProposalNetwork(config, [*strides, 2 * strides[-1]])
         self.roi_heads = RegionHeads(config, strides, class_count, norm)
         for part in (self.fpn, self.rpn, self.roi_heads):
-            tune_convolutions(part)
+            use_winograd(channels_last(part))
         self.config, self.max_detections, self.score_threshold = config, max_detections, config.score_threshold
         self.pad_multiple = max(self.pad_multiple, strides[-1])
         # Crowded images need more proposals than detections.

@@ -1,4 +1,4 @@
-"""Faster convolutions: the memory layout, and on CPUs Winograd's algorithm for wide 3x3 layers.
+"""Wide 3x3 convolutions by Winograd's algorithm, for CPUs.
 
 That is F(4x4, 3x3) of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks". A 6x6 tile of input and the
 kernel move to a basis in which convolving them takes 36 products, where the 4x4 outputs would take 144. cuDNN can
@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _TILE = 4
-# With fewer channels or pixels, changing the basis of the tiles or of the kernel costs more than it saves.
-_LEAST_CHANNELS = 128
-_LEAST_PIXELS_PER_CHANNEL = 4
+_LEAST_CHANNELS = 128  # with fewer, changing the basis costs about as much as it saves
 _TILES_AT_ONCE = 128  # the arrays in between then stay in the processor's cache
 
 
@@ -39,9 +37,8 @@ _FROM_KERNEL = _on_both_axes([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [
 _TO_OUTPUT = _on_both_axes([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
 
 
-def tune_convolutions(network: Any) -> None:
+def use_winograd(network: nn.Module) -> None:
     """In place. Weights, names and hooks stay as they are."""
-    network.to(memory_format=torch.channels_last)  # the fastest layout, on CPUs and on tensor cores
     for layer in network.modules():
         if type(layer) is nn.Conv2d and min(layer.in_channels, layer.out_channels) >= _LEAST_CHANNELS:
             is_plain = (layer.kernel_size, layer.groups, layer.padding_mode) == ((3, 3), 1, "zeros")
@@ -51,10 +48,10 @@ def tune_convolutions(network: Any) -> None:
 
 class WinogradConv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
+        """A small batch takes this path too. The two round differently, and the batch follows the rank count."""
         # In half precision the change of basis would lose too many digits.
         in_float32 = maps.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        least_values = _LEAST_PIXELS_PER_CHANNEL * self.in_channels**2
-        if torch.jit.is_tracing() or not (maps.is_cpu and in_float32 and maps.numel() >= least_values):
+        if torch.jit.is_tracing() or not (maps.is_cpu and in_float32 and len(maps)):
             return super().forward(maps)
         result = _Convolution.apply(maps, self.weight)
         return result if self.bias is None else result.add_(self.bias[:, None, None])

@@ -4,18 +4,18 @@ import pytest
 import torch
 from torch import nn
 
-from detfit.models.convolutions import WinogradConv2d, tune_convolutions
+from detfit.models.rcnn.cpu_convolution import WinogradConv2d, use_winograd
 
 
 def plain_and_tuned(*arguments, **options):
     plain = nn.Conv2d(*arguments, **options)
     tuned = deepcopy(plain)
-    tune_convolutions(tuned)
+    use_winograd(tuned)
     return plain, tuned
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("count", "height", "width"), [(1, 24, 32), (11, 14, 14), (3, 17, 45), (523, 1, 1)])
+@pytest.mark.parametrize(("count", "height", "width"), [(1, 24, 32), (11, 14, 14), (3, 17, 45), (1, 1, 2)])
 def test_winograd_has_the_values_and_gradients_of_a_plain_convolution(count, height, width, layout):
     maps = torch.randn(count, 128, height, width).contiguous(memory_format=layout).requires_grad_()
     upstream = torch.randn(count, 144, height, width)
