@@ -6,7 +6,8 @@ from pathlib import Path
 
 from detfit.config.schema import Config
 from detfit.errors import UserError
-from detfit.training.run_folder import METRICS, locked, new_folder
+from detfit.training.records import METRICS
+from detfit.training.run_folder import locked, new_folder
 
 
 @contextmanager

@@ -65,9 +65,8 @@ def line_chart(
 
 def _thin(points: Points) -> np.ndarray:
     """Means of neighbours, which keeps a long run's page small and its loss readable."""
-    return np.array(
-        [part.mean(axis=0) for part in np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))]
-    )
+    edges = np.linspace(0, len(points), min(len(points), _MOST_POINTS) + 1).round().astype(int)
+    return np.add.reduceat(np.array(points, float), edges[:-1]) / np.diff(edges)[:, None]
 
 
 def _ticks(top: float) -> list[float]:

@@ -33,8 +33,9 @@ from detfit.training.freezing import frozen_parameters
 from detfit.training.job import Job, RunState, TrainResult, monitored_key, sharing_for
 from detfit.training.loggers import check_plugins
 from detfit.training.precision import resolve_precision
+from detfit.training.records import SYSTEM, append_rows
 from detfit.training.resuming import Origin, find_origin, go_on, refuse_changed_recipe, restore_folder
-from detfit.training.run_folder import SYSTEM, append_rows, locked, new_folder, write_config
+from detfit.training.run_folder import locked, new_folder, write_config
 
 _SMALLEST_AUTOMATIC_SIZE = 128
 

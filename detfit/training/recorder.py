@@ -12,7 +12,7 @@ from detfit.distributed import collectives, metrics
 from detfit.distributed.metrics import Entry
 from detfit.training.agreement import StepOutcome
 from detfit.training.job import Job
-from detfit.training.run_folder import METRICS, SYSTEM, append_rows, read_rows
+from detfit.training.records import METRICS, SYSTEM, append_rows, metrics_from
 from detfit.training.trackers import write_csv
 
 _FLUSH_EVERY_STEPS = 10
@@ -28,9 +28,8 @@ class Recorder:
     def start(self, trainer: Trainer) -> None:
         metrics.take()
         if trainer.is_global_zero and self._job.first_step:
-            rows = read_rows(self._job.run_dir / METRICS)
             boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
-            self._send(boards, [row for row in rows if row["step"] == self._job.first_step])  # it has just purged these
+            self._send(boards, metrics_from(self._job.run_dir, self._job.first_step))  # it has just purged these
 
     def add_step(self, trainer: Trainer, outcome: StepOutcome) -> None:
         row = {"step": trainer.global_step, "epoch": trainer.current_epoch, "train/lr": outcome.lr}

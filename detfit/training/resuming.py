@@ -14,7 +14,8 @@ from detfit.storage import OUTPUT_MARKER, atomic_copy
 from detfit.training.checkpoints import BEST, Checkpoint, CheckpointFolder, read_checkpoint
 from detfit.training.job import RunState
 from detfit.training.optimizer import lr_factor
-from detfit.training.run_folder import CONFIG, FINDINGS, METRICS, copy_records, locked
+from detfit.training.records import METRICS, copy_records
+from detfit.training.run_folder import CONFIG, FINDINGS, locked
 
 
 @dataclass(frozen=True)

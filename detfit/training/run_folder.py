@@ -1,7 +1,6 @@
 """The folder that a command writes to, and the lock that keeps a second one out."""
 
 import fcntl
-import json
 import os
 import socket
 import time
@@ -10,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -19,7 +17,7 @@ from detfit.errors import UserError
 from detfit.messages import logger
 from detfit.storage import OUTPUT_MARKER, PARTIAL_SUFFIX, atomic_write, make_folder
 
-METRICS, SYSTEM, CONFIG = "metrics.jsonl", "system.jsonl", "config.yaml"
+CONFIG = "config.yaml"
 FINDINGS = ".findings.json"  # of the best validation, for the report
 _LOCK_PATIENCE_SECONDS = 2  # the processes of a killed job take a moment to go
 
@@ -81,35 +79,3 @@ def lock_holder(folder: Path) -> str:
 def write_config(folder: Path, config: Config) -> None:
     with atomic_write(folder / CONFIG) as file:
         file.write(yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True).encode())
-
-
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The rows of a JSON-lines file, less any that a kill cut short."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return rows
-
-
-def append_rows(path: Path, rows: list[dict[str, Any]], sync: bool = False) -> None:
-    with path.open("ab") as file:
-        file.write(_as_lines(rows))
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
-
-
-def copy_records(source: Path, folder: Path, step: int, epochs_closed: int) -> None:
-    """Make `folder`'s records those of `source` up to a checkpoint. What came after it is about to happen again."""
-    rows = [row for row in read_rows(source / METRICS) if row["step"] <= step]
-    rows = [row for row in rows if "train/lr" in row or row["epoch"] < epochs_closed]
-    for name, kept in ((METRICS, rows), (SYSTEM, read_rows(source / SYSTEM))):
-        with atomic_write(folder / name) as file:
-            file.write(_as_lines([row for row in kept if source == folder or row["step"] <= step]))
-
-
-def _as_lines(rows: list[dict[str, Any]]) -> bytes:
-    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from detfit.config.checking import flatten
 from detfit.config.schema import Config, MlflowLogger, WeightsAndBiasesLogger
 from detfit.storage import atomic_write
-from detfit.training.run_folder import METRICS, read_rows
+from detfit.training.records import METRICS, read_rows
 
 
 def write_csv(run_dir: Path) -> None:
