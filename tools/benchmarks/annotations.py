@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -119,6 +120,7 @@ def _epoch_mb(read: Callable[[int], object], image_count: int, job_pid: int) -> 
     """Memory of the whole job, while every rank's workers are still alive."""
     own = np.random.default_rng(0).permutation(image_count)[collectives.rank() :: RANKS].tolist()
     context = multiprocessing.get_context("fork")
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores is the point
     loader = DataLoader(
         _Reader(read), 64, sampler=own, num_workers=WORKERS, persistent_workers=True, multiprocessing_context=context
     )
