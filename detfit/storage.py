@@ -15,14 +15,18 @@ OUTPUT_MARKER = ".detfit"  # in every output folder; it is also the lock
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, sync, then rename. The system's temp folder would not do: a move from it may be a copy."""
+def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+    """Write beside `path`, sync, then rename. The system's temp folder would not do: a move from it may be a copy.
+
+    Without `sync` the file is safe from a kill, but a power cut may damage it.
+    """
     partial = _partial(path)
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         _publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zipfile
 from contextlib import suppress
 from dataclasses import asdict, fields
 from functools import cache
@@ -40,7 +39,7 @@ class IndexCache:
         self._key = _digest([status.st_size, status.st_mtime_ns, status.st_ctime_ns, context, _readers_digest()])
 
     def load(self) -> Indexed | None:
-        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), self._path.open("rb") as file:
+        with suppress(Exception), self._path.open("rb") as file:  # damage raises many kinds, even tokenize's
             arrays = np.load(file)
             about = json.loads(arrays["about"].item())
             if about["key"] == self._key:
@@ -59,7 +58,7 @@ class IndexCache:
                 arrays |= {name: column.values, f"{name}_offsets": column.offsets} if is_ragged else {name: column}
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(self._path) as file:
+            with atomic_write(self._path, sync=False) as file:  # the archive's checksums show any damage
                 np.savez(file, **arrays)
 
 

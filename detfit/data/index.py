@@ -17,7 +17,7 @@ from detfit.structures import Size
 
 UserId = int | str
 
-_ROWS_AT_ONCE = 2048  # bounds the memory that copying takes besides the copy
+_ROWS_AT_ONCE = 512  # the arrays in between then stay in the processor's cache
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from detfit.data import intake
@@ -60,3 +62,15 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(root, parses, monkeypatch
     assert summary(load(root)) == expected
     monkeypatch.setenv("DETFIT_CACHE", str(root / "annotations.json"))
     assert summary(load(root)) == expected and len(parses) == 3
+
+
+def test_a_sector_that_a_power_cut_left_empty_changes_nothing(tmp_path, parses):
+    root = write_coco(tmp_path / "data", **RECORDS | {"annotations": RECORDS["annotations"] * 300})
+    expected = summary(load(root))
+    (index,) = (tmp_path / "cache/indexes").iterdir()
+    whole = index.read_bytes()
+    in_headers = [found.end() for found in re.finditer(b"'shape': ", whole)]
+    for start in [*in_headers, *range(0, len(whole), 4096)]:
+        index.write_bytes(whole[:start] + bytes(len(whole[start : start + 512])) + whole[start + 512 :])
+        assert summary(load(root)) == expected
+    assert len(parses) > len(in_headers) > 0

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -56,7 +57,12 @@ class Draft:
 
 def packed(numbers: Sequence[float]) -> bytes:
     """As float64, in a quarter of the memory of a list."""
-    return struct.pack(f"{len(numbers)}d", *numbers)
+    return _float64s(len(numbers)).pack(*numbers)
+
+
+@lru_cache(maxsize=4096)  # struct keeps only 100 formats, and polygons come in more lengths than that
+def _float64s(count: int) -> struct.Struct:
+    return struct.Struct(f"{count}d")
 
 
 def same_id(value: UserId | float) -> UserId:
