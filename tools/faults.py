@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import multiprocessing
 import os
 import resource
 import signal
@@ -15,6 +16,7 @@ from lightning.pytorch import Callback, Trainer
 
 import detfit
 from detfit.data import samples
+from detfit.report import page
 
 
 def _rank() -> int:
@@ -50,12 +52,17 @@ class Witness(Callback):
 
 
 class Trouble(Callback):
-    """Does `what` on one rank, the `nth` time that it gets to `where`: set-up, loader, step, validation or saving."""
+    """Does `what` on one rank, the `nth` time that it gets to `where`.
+
+    The places are set-up, loader, step, backward, validation, saving and report.
+    """
 
     def __init__(self, what: str, where: str, rank: int = 1, nth: int = 1) -> None:
         self.what, self.where, self.rank, self.nth = what, where, rank, nth
         self._visit("set-up")
         _before_each_decode(lambda _: self._visit("loader"))
+        chart = page.line_chart
+        page.line_chart = lambda *arguments, **options: (self._visit("report"), chart(*arguments, **options))[1]
 
     def on_before_backward(self, *_: Any) -> None:
         self._visit("backward")
@@ -86,6 +93,10 @@ class Trouble(Callback):
 
     def _die(self) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
+
+    def _lose_worker(self) -> None:
+        multiprocessing.active_children()[0].kill()
+        time.sleep(5)  # so that the news arrives here
 
     def _raise(self) -> None:
         raise ZeroDivisionError("a planted error")
@@ -127,6 +138,11 @@ class Leak(Callback):
     def _leak(self, place: str) -> None:
         if place == self.where and _rank() == self.rank:
             self.kept.append(b"x" * self.size)
+
+
+class CountWorkers(Callback):
+    def on_train_batch_end(self, *_: Any) -> None:
+        print(f"{len(multiprocessing.active_children())} workers alive", flush=True)
 
 
 class Poison(Callback):
@@ -171,6 +187,4 @@ class RankKeys(Callback):
 
 class BrokenCharts(Callback):
     def __init__(self) -> None:
-        from detfit.report import page
-
         page.line_chart = None

@@ -59,6 +59,10 @@ def seated(seat: Seat, store: dist.Store) -> Iterator[None]:
         except StoppedError:  # raised by all ranks together
             collectives.disconnect()
             raise
+        except signals.WorkerDeath as death:
+            raise DetfitError(
+                f"Rank {seat.rank.number} lost a loader worker: {death} If memory ran out, lower data.workers."
+            ) from None
         collectives.disconnect()
 
 

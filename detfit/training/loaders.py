@@ -84,7 +84,10 @@ class ValidationLoader:
         return len(self._shares)
 
     def __iter__(self) -> Iterator[Share]:
-        for share in _load(self._shares, range(len(self)), self._config, self._seat, "loading for validation"):
+        stream = _load(self._shares, range(len(self)), self._config, self._seat, "loading for validation")
+        for count, share in enumerate(stream, start=1):
+            if count == len(self):
+                stream.close()  # Lightning asks for no more, and the workers would stay until the next validation
             yield share
             if activity.stop_signal:
                 return
@@ -105,6 +108,8 @@ def _load(shares: Any, numbers: range, config: Config, seat: Seat, phase: str) -
     )
     with signals.blocked():
         iterator = iter(loader)
+    if workers:
+        signals.escalate_worker_deaths()
     for _ in numbers:
         activity.enter(phase)
         yield next(iterator)

@@ -29,6 +29,11 @@ def test_a_healthy_run_logs_its_memory_and_stays_quiet(long_run, tmp_path):
     assert last["host_mb"] == pytest.approx(last["ranks_mb"] + last["workers_mb"], abs=0.2)
 
 
+def test_the_workers_of_a_validation_end_with_it(tiny):
+    output = run(*tiny, *fault("CountWorkers"), "data.workers=1").output
+    assert re.findall(r"(\d+) workers alive", output) == ["1"] * 8
+
+
 def test_near_the_limit_the_run_is_saved_and_stopped(long_run, tmp_path):
     leak = fault("Leak", where="step", rank=1, megabytes=100)
     output = run(*long_run, *leak, "guards.memory_limit_mb=2500", "guards.memory_every_seconds=0", expect=1).output

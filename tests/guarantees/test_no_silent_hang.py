@@ -42,6 +42,18 @@ def test_a_stuck_loader_worker_gets_its_rank_named(tiny):
     assert "phase: loading" in outcome.output
 
 
+@pytest.mark.parametrize(
+    ("what", "where", "rank", "nth"),
+    [("die", "loader", 1, 5), ("lose_worker", "step", 1, 1), ("lose_worker", "report", 0, 1)],
+)
+def test_a_killed_loader_worker_is_named_whatever_its_rank_is_doing(tiny, what, where, rank, nth):
+    trouble = fault("Trouble", what=what, where=where, rank=rank, nth=nth)
+    output = run(*tiny, *trouble, "trainer.devices=2", "data.workers=1", expect=1).output
+    assert re.search(rf"error: Rank {rank} lost a loader worker: .* Killed.* lower data.workers", output)
+    assert "could not be drawn" not in output
+    assert "Traceback" not in output
+
+
 @pytest.mark.parametrize(("ranks", "rank"), [(3, 0), (1, 0)])
 def test_a_frozen_rank_is_named(tiny, ranks, rank):
     trouble = fault("Trouble", what="freeze", where="step", rank=rank, nth=2)
