@@ -15,6 +15,7 @@ from detfit.data.demo import write_shapes
 from detfit.training.checkpoints import read_checkpoint
 from harness import TINY, Command, differences, run
 
+SECONDS_TO_START = 90
 SECONDS_TO_END = 20
 FAULTS = [
     *((signal.SIGTERM, victim) for victim in ("launcher", "rank", "group")),
@@ -36,6 +37,9 @@ def chaos(folder: Path, faults: int, seed: int, epochs: int) -> Counter[str]:
         placement = [f"trainer.devices={ranks}", "data.workers=1", "save.every_steps=2", f"run_dir={run_dir}"]
         with Command("train", *recipe, *placement, "resume=auto") as job:
             fault = _strike(job, run_dir, dice) if tally.total() < faults else None
+            lost_worker = fault is not None and "worker" in fault
+            if lost_worker:
+                _wait_while_saving(job, run_dir)
             outcome = job.wait(SECONDS_TO_END if fault else 900)
         for path in run_dir.glob("checkpoints/*.ckpt"):
             read_checkpoint(path)
@@ -44,6 +48,8 @@ def chaos(folder: Path, faults: int, seed: int, epochs: int) -> Counter[str]:
             print(f"{tally.total():3}  {ranks} ranks  {fault:18}  exit {outcome.code}", flush=True)
         if outcome.code not in ((0,) if not fault else (0, 143, -15) if "SIGTERM" in fault else (0, 1, -9)):
             raise ChildProcessError(f"Exit code {outcome.code} after {fault}:\n{outcome.output}")
+        if lost_worker and outcome.code and "loader worker" not in outcome.output.lower():
+            raise ChildProcessError(f"Something else was blamed after {fault}:\n{outcome.output}")
         if outcome.code == 0:
             if found := differences(run_dir, folder / "unbroken"):
                 raise ValueError(f"{run_dir} differs from the unbroken run in {found}")
@@ -56,9 +62,8 @@ def chaos(folder: Path, faults: int, seed: int, epochs: int) -> Counter[str]:
 def _strike(job: Command, run_dir: Path, dice: random.Random) -> str | None:
     """Send one fault, during start-up or once the run is under way. None if there was nobody left to hit."""
     number, victim = dice.choice(FAULTS)
-    before = set(run_dir.glob("checkpoints/step-*"))
     if dice.random() < 0.75:
-        job.wait_until(lambda: set(run_dir.glob("checkpoints/step-*")) - before or not job.running)
+        _wait_for_checkpoint(job, run_dir, SECONDS_TO_START)
     time.sleep(dice.uniform(0.1, 1.0))
     while job.running:
         with suppress(psutil.Error, ProcessLookupError):
@@ -76,6 +81,18 @@ def _strike(job: Command, run_dir: Path, dice: random.Random) -> str | None:
                 return f"{number.name} to {victim}"
         time.sleep(0.05)
     return None
+
+
+def _wait_while_saving(job: Command, run_dir: Path) -> None:
+    """A validation's worker may be hit after its last batch. The run then rightly goes on, but it must not stall."""
+    while job.running:
+        _wait_for_checkpoint(job, run_dir, SECONDS_TO_END)
+
+
+def _wait_for_checkpoint(job: Command, run_dir: Path, seconds: float) -> None:
+    """For a new one, or for the job's end."""
+    before = set(run_dir.glob("checkpoints/step-*"))
+    job.wait_until(lambda: set(run_dir.glob("checkpoints/step-*")) - before or not job.running, seconds)
 
 
 def main() -> None:

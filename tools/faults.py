@@ -98,6 +98,12 @@ class Trouble(Callback):
         multiprocessing.active_children()[0].kill()
         time.sleep(5)  # so that the news arrives here
 
+    def _lose_worker_then_fail(self) -> None:
+        try:
+            self._lose_worker()
+        finally:
+            raise RuntimeError("a clean-up that fails, like that of an interrupted torch.save")
+
     def _raise(self) -> None:
         raise ZeroDivisionError("a planted error")
 

@@ -59,10 +59,12 @@ def seated(seat: Seat, store: dist.Store) -> Iterator[None]:
         except StoppedError:  # raised by all ranks together
             collectives.disconnect()
             raise
-        except signals.WorkerDeath as death:
-            raise DetfitError(
-                f"Rank {seat.rank.number} lost a loader worker: {death} If memory ran out, lower data.workers."
-            ) from None
+        except BaseException as error:
+            if death := signals.worker_death_behind(error):
+                raise DetfitError(
+                    f"Rank {seat.rank.number} lost a loader worker: {death} If memory ran out, lower data.workers."
+                ) from None
+            raise
         collectives.disconnect()
 
 

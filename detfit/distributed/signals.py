@@ -88,6 +88,13 @@ def escalate_worker_deaths() -> None:
     signal.signal(signal.SIGCHLD, escalate)
 
 
+def worker_death_behind(error: BaseException | None) -> WorkerDeath | None:
+    """The code that a death interrupts may fail in its turn, as torch.save does."""
+    while error is not None and not isinstance(error, WorkerDeath):
+        error = error.__context__
+    return error
+
+
 def die_with(parent_pid: int) -> None:
     """Have the kernel kill this process when its parent ends, however that happens."""
     if sys.platform == "linux":
