@@ -87,6 +87,7 @@ def test_unused_parameters_are_named_with_a_setting_that_freezes_them(tiny):
 
 def test_a_branch_that_only_some_batches_use(shapes, tmp_path):
     recipe = ("train", *USER_CODE, "model=branching", f"data.root={shapes}", "epochs=2", "batch_size=4", "optim=sgd")
+    recipe += ("trainer.precision=32-true",)  # the tolerance is float32's, and some processors default to bf16
     for ranks in (1, 3):
         run(*recipe, "logger=none", "guards.checksum_every_steps=1", f"trainer.devices={ranks}", f"run_dir={ranks}")
     torch.testing.assert_close(checkpoint(tmp_path / "1")["state_dict"], checkpoint(tmp_path / "3")["state_dict"])
