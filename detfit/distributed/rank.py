@@ -15,6 +15,7 @@ import torch.distributed as dist
 from detfit.distributed import collectives, signals
 from detfit.distributed.activity import activity
 from detfit.distributed.topology import Rank, Topology
+from detfit.distributed.worker_deaths import worker_death_behind
 from detfit.errors import DetfitError, StoppedError, UserError
 from detfit.messages import logger
 
@@ -60,7 +61,7 @@ def seated(seat: Seat, store: dist.Store) -> Iterator[None]:
             collectives.disconnect()
             raise
         except BaseException as error:
-            if death := signals.worker_death_behind(error):
+            if death := worker_death_behind(error):
                 raise DetfitError(
                     f"Rank {seat.rank.number} lost a loader worker: {death} If memory ran out, lower data.workers."
                 ) from None

@@ -21,6 +21,7 @@ from detfit.data.samples import SampleReader
 from detfit.distributed import signals
 from detfit.distributed.activity import activity
 from detfit.distributed.rank import Seat
+from detfit.distributed.worker_deaths import escalate_worker_deaths
 from detfit.structures import Resize
 from detfit.training.job import Job, sharing_for
 
@@ -109,7 +110,7 @@ def _load(shares: Any, numbers: range, config: Config, seat: Seat, phase: str) -
     with signals.blocked():
         iterator = iter(loader)
     if workers:
-        signals.escalate_worker_deaths()
+        escalate_worker_deaths()
     for _ in numbers:
         activity.enter(phase)
         yield next(iterator)
