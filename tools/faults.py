@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,10 +24,15 @@ def _rank() -> int:
     return int(os.environ["RANK"])
 
 
-def _before_each_decode(action: Callable[[Path], object]) -> None:
-    """Loader workers are forked later, and inherit this."""
-    decode = samples.decode
-    samples.decode = lambda path, *arguments: (action(path), decode(path, *arguments))[1]
+def _before_each_call(module: ModuleType, name: str, action: Callable[..., object]) -> None:
+    """The action gets the call's positional arguments. Loader workers are forked later, and inherit this."""
+    function = getattr(module, name)
+
+    def preceded(*arguments: Any, **options: Any) -> Any:
+        action(*arguments)
+        return function(*arguments, **options)
+
+    setattr(module, name, preceded)
 
 
 class Witness(Callback):
@@ -35,7 +41,7 @@ class Witness(Callback):
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
-        _before_each_decode(lambda path: self._write("opened", path.name))
+        _before_each_call(samples, "decode", lambda path, *_: self._write("opened", path.name))
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, share: Any, _: int) -> None:
         for batch in share.batches:
@@ -60,9 +66,8 @@ class Trouble(Callback):
     def __init__(self, what: str, where: str, rank: int = 1, nth: int = 1) -> None:
         self.what, self.where, self.rank, self.nth = what, where, rank, nth
         self._visit("set-up")
-        _before_each_decode(lambda _: self._visit("loader"))
-        chart = page.line_chart
-        page.line_chart = lambda *arguments, **options: (self._visit("report"), chart(*arguments, **options))[1]
+        _before_each_call(samples, "decode", lambda *_: self._visit("loader"))
+        _before_each_call(page, "line_chart", lambda *_: self._visit("report"))
 
     def on_before_backward(self, *_: Any) -> None:
         self._visit("backward")
@@ -136,7 +141,7 @@ class Leak(Callback):
 
     def __init__(self, where: str, rank: int, megabytes: float) -> None:
         self.where, self.rank, self.size, self.kept = where, rank, int(megabytes * 2**20), []
-        _before_each_decode(lambda _: self._leak("loader"))
+        _before_each_call(samples, "decode", lambda *_: self._leak("loader"))
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._leak("step")
