@@ -33,6 +33,8 @@ def progress_bar(description: str, total: int, unit: str, initial: int = 0, show
 
 def printable(text: str) -> str:
     """Escape control characters, so that a class or file name cannot drive the terminal."""
+    if text.isprintable():  # far quicker for long text, such as the report's pictures
+        return text
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 

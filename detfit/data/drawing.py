@@ -46,7 +46,8 @@ def draw(image: Image.Image, shapes: Iterable[Shape], classes: Sequence[str]) ->
     for shape in shapes:
         if shape.mask is not None:
             alpha = Image.fromarray(np.ascontiguousarray(shape.mask) * np.uint8(_MASK_OPACITY)).resize(picture.size)
-            picture.paste(_colour(shape.label), mask=alpha)
+            if covered := alpha.getbbox():  # blending costs as much where the mask is empty
+                picture.paste(_colour(shape.label), covered, alpha.crop(covered))
         drawn.append(shape._replace(mask=None))
     canvas, font = ImageDraw.Draw(picture), _font(max(10, max(picture.size) // 55))
     for (x1, y1, x2, y2), label, score, _ in reversed(drawn):  # the first, which is the surest, ends up on top
