@@ -8,55 +8,37 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from detfit.api import evaluate, load, train
-    from detfit.commands.predictor import Prediction, Predictor
     from detfit.distributed.metrics import log
     from detfit.errors import DetfitError, StoppedError, UserError
+    from detfit.inference.predictor import Prediction, Predictor
     from detfit.models.backbones import Backbone, check_backbone
     from detfit.models.contract import check_detector
     from detfit.models.detector import Detector
+    from detfit.runs.state import TrainResult
     from detfit.structures import Batch, Instances
-    from detfit.training.job import TrainResult
 
-_HOMES = {
-    "Backbone": "models.backbones",
-    "Batch": "structures",
-    "Detector": "models.detector",
-    "DetfitError": "errors",
-    "Instances": "structures",
-    "Prediction": "commands.predictor",
-    "Predictor": "commands.predictor",
-    "StoppedError": "errors",
-    "TrainResult": "training.job",
-    "UserError": "errors",
-    "check_backbone": "models.backbones",
-    "check_detector": "models.contract",
-    "evaluate": "api",
-    "load": "api",
-    "log": "distributed.metrics",
-    "train": "api",
+__version__ = "0.2.0"
+
+_EXPORTS = {
+    "api": ("evaluate", "load", "train"),
+    "distributed.metrics": ("log",),
+    "errors": ("DetfitError", "StoppedError", "UserError"),
+    "inference.predictor": ("Prediction", "Predictor"),
+    "models.backbones": ("Backbone", "check_backbone"),
+    "models.contract": ("check_detector",),
+    "models.detector": ("Detector",),
+    "runs.state": ("TrainResult",),
+    "structures": ("Batch", "Instances"),
 }
 
 __all__ = [
-    "Backbone",
-    "Batch",
-    "Detector",
-    "DetfitError",
-    "Instances",
-    "Prediction",
-    "Predictor",
-    "StoppedError",
-    "TrainResult",
-    "UserError",
-    "check_backbone",
-    "check_detector",
-    "evaluate",
-    "load",
-    "log",
-    "train",
-]
+    "Backbone", "Batch", "Detector", "DetfitError", "Instances", "Prediction", "Predictor", "StoppedError",
+    "TrainResult", "UserError", "check_backbone", "check_detector", "evaluate", "load", "log", "train",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'detfit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"detfit.{_HOMES[name]}"), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"detfit.{module}"), name)
+    raise AttributeError(f"module 'detfit' has no attribute {name!r}")

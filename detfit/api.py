@@ -7,11 +7,11 @@ import torch
 
 from detfit.commands import evaluate as evaluate_command
 from detfit.commands import train as train_command
-from detfit.commands.predictor import Predictor
-from detfit.commands.stored import open_model
 from detfit.config.commands import request_for
 from detfit.config.compose import as_override
-from detfit.training.job import TrainResult
+from detfit.inference.predictor import Predictor
+from detfit.inference.stored import open_model
+from detfit.runs.state import TrainResult
 
 
 def train(
@@ -47,12 +47,9 @@ def load(
     config_dir: str | Path | None = None,
 ) -> Predictor:
     """Open a checkpoint, a run folder's best, or exported weights. `device` defaults to the GPU, if there is one."""
-    request = request_for(
-        "predict", as_override("checkpoint", path) + as_override("trust_code", trust_code), config_dir
-    )
-    return Predictor(
-        open_model(request, "predict"), torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    )
+    overrides = as_override("checkpoint", path) + as_override("trust_code", trust_code)
+    stored = open_model(request_for("predict", overrides, config_dir), "predict")
+    return Predictor(stored, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
 
 
 def _overrides(overrides: tuple[str, ...], data: Any, settings: dict[str, Any]) -> list[str]:

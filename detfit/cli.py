@@ -7,10 +7,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import yaml
 
+from detfit import __version__
 from detfit.config.commands import COMMANDS, request_for
 from detfit.config.compose import GROUPS, group_options
 from detfit.errors import DetfitError, StoppedError, UserError
@@ -26,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         _run(options)
     except DetfitError as error:
-        print(printable(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
+        if error.args:
+            print(printable(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
         _exit_after_failure(error.exit_code)
     sys.exit(0)
 
@@ -57,23 +60,19 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS)
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="settings, in Hydra's override syntax"
-    )
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="Hydra overrides")
     parser.add_argument("--cfg", "-c", action="store_true", help="print every setting and exit")
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="your own config groups and Python modules")
     parser.add_argument("--multirun", "-m", action="store_true", help="train once for each combination: seed=0,1")
+    parser.add_argument("--version", action="version", version=f"detfit {__version__}")
     return parser
 
 
 def _without_cfg_choice(arguments: Sequence[str]) -> list[str]:
     """Hydra's habit is `--cfg job`. There is only the job's config here, so the word is optional."""
     words = ["--cfg" if word == "--cfg=job" else word for word in arguments]
-    return [
-        word
-        for before, word in zip(["", *words], words, strict=False)
-        if (before, word) not in (("--cfg", "job"), ("-c", "job"))
-    ]
+    pairs = pairwise(["", *words])
+    return [word for before, word in pairs if word != "job" or before not in ("--cfg", "-c")]
 
 
 def _exit_at_once(number: int, _: object) -> NoReturn:

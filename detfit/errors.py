@@ -1,12 +1,21 @@
 """The ways in which a command ends early, each with its exit code."""
 
+import re
 import signal
+
+# A URL's password, its user name where that is a token, and the value of a query parameter such as `token`.
+_URL_SECRET = re.compile(
+    r"(://[^\s/:@]*:|://(?=[^\s/:@]{20,}@))\S+(?=@)|([?&][\w-]*(?:password|pwd|secret|token|key|sig\w*)=)[^\s&]+", re.I
+)
 
 
 class DetfitError(Exception):
     """A failure that its message explains in full, so the command line shows no traceback."""
 
     exit_code = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UserError(DetfitError):
@@ -24,6 +33,10 @@ class StoppedError(DetfitError):
         super().__init__(message)
         if signal_number == signal.SIGINT:
             self.exit_code = 130
+
+
+def without_secrets(text: str) -> str:
+    return _URL_SECRET.sub(r"\1\2***", text) if "://" in text else text
 
 
 def first_line(error: BaseException) -> str:

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Sequence
 
 from tqdm import tqdm
 
-_SECONDS_BETWEEN_LINES_IN_A_LOG = 15
+from detfit.errors import without_secrets
+
+_SECONDS_BETWEEN_LINES_IN_A_LOG = 30
 
 
 class _AboveProgressBar(logging.Handler):
@@ -23,17 +25,27 @@ logger.setLevel(logging.INFO)
 logger.propagate = False
 
 
+class _WholeLines:
+    """Stands in for a stderr that is no terminal, where a bar cannot be drawn over itself."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+
 def progress_bar(description: str, total: int, unit: str, initial: int = 0, shown: bool = True) -> tqdm:
-    interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES_IN_A_LOG
+    """In a log, this is a plain line now and then."""
+    seconds = _SECONDS_BETWEEN_LINES_IN_A_LOG
+    in_a_log = {"file": _WholeLines(), "ncols": 0, "mininterval": seconds, "delay": seconds}
     return tqdm(
-        desc=description, total=total, initial=initial, unit=unit, disable=not shown,
-        mininterval=interval, maxinterval=math.inf, smoothing=0.05, dynamic_ncols=True,
+        desc=description, total=total, initial=initial, unit=unit, disable=not shown, maxinterval=math.inf,
+        smoothing=0.05, **{"mininterval": 0.2, "dynamic_ncols": True} if sys.stderr.isatty() else in_a_log,
     )  # fmt: skip
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a class or file name cannot drive the terminal."""
-    if text.isprintable():  # far quicker for long text, such as the report's pictures
+    """Hide passwords, and escape control characters so that a class or file name cannot drive the terminal."""
+    if (text := without_secrets(text)).isprintable():  # far quicker for long text, such as the report's pictures
         return text
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from platformdirs import user_cache_dir
+
 from detfit.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
-OUTPUT_MARKER = ".detfit"  # in every output folder; it is also the lock
+OUTPUT_MARKER = ".detfit"  # in every output folder; it names the process that writes there
 
 
 @contextmanager
@@ -66,8 +68,7 @@ def make_folder(path: Path, key: str) -> None:
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "detfit"
-    return Path(os.environ.get("DETFIT_CACHE") or default)
+    return Path(os.environ.get("DETFIT_CACHE") or user_cache_dir("detfit"))
 
 
 def _partial(path: Path) -> Path:

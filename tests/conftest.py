@@ -3,16 +3,28 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 from detfit.data.demo import write_shapes
-from harness import TINY, run
+from harness import TINY, Command, run
 
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="skip the tests that are slow or start a process")
+
+
+def pytest_configure(config):
+    if config.getoption("fast"):
+        Command.__init__ = lambda *_, **__: pytest.skip("starts a process")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.device_count():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("slow") and item.config.getoption("fast"):
+        pytest.skip("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,11 +46,24 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def shapes(tmp_path_factory):
+def made_once(tmp_path_factory, worker_id):
+    """Gives a folder that `make` has filled, once for all the test processes. Tests must not change it."""
+    shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+    def folder(name, make):
+        with FileLock(shared / f"{name}.lock"):
+            if not (shared / f"{name}.done").exists():
+                make(shared / name)
+                (shared / f"{name}.done").touch()
+        return shared / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shapes(made_once):
     """14 training images, so that batches of 4 and 5 do not divide them, and 9 to validate on."""
-    root = tmp_path_factory.mktemp("shapes")
-    write_shapes(root, train=14, val=9)
-    return root
+    return made_once("shapes", lambda root: write_shapes(root, train=14, val=9))
 
 
 @pytest.fixture(scope="session")
@@ -48,11 +73,27 @@ def tiny(shapes):
 
 
 @pytest.fixture(scope="session")
-def trained(tiny, tmp_path_factory):
-    """The folder of a finished run whose model finds something. Tests must not change it."""
-    run_dir = tmp_path_factory.mktemp("trained")
-    run(*tiny, "epochs=25", "optim.lr=4e-3", "optim.backbone_lr_scale=1", "val.every_epochs=25", f"run_dir={run_dir}")
-    return run_dir
+def trained(tiny, made_once):
+    """The folder of a finished run whose model finds something."""
+    recipe = (
+        "epochs=25",
+        "optim.lr=4e-3",
+        "optim.backbone_lr_scale=1",
+        "val.every_epochs=25",
+        "model.nms_threshold=0.5",
+    )
+    return made_once("trained", lambda run_dir: run(*tiny, *recipe, f"run_dir={run_dir}"))
+
+
+@pytest.fixture(scope="session")
+def exact(tiny):
+    return (*tiny, "epochs=3", "exact=true", "micro_batch_size=1")
+
+
+@pytest.fixture(scope="session")
+def unbroken(exact, made_once):
+    """The folder of `exact`, run on one rank without a stop."""
+    return made_once("unbroken", lambda run_dir: run(*exact, f"run_dir={run_dir}"))
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Building configs, models and small datasets in tests."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from PIL import Image
 
 from detfit.config.compose import compose
 from detfit.data.intake import load_dataset
-from detfit.models.build import Blueprint, build_detector
+from detfit.models.build import ModelSpec, build_detector
 from harness import TINY
 
 CLASSES = ["disc", "square", "triangle"]
@@ -21,12 +22,19 @@ def own_backbone(**arguments):
     return (*USER_CODE, "+backbone._target_=plugins.Convs", *(f"+backbone.{k}={v}" for k, v in arguments.items()))
 
 
+@cache
+def _composed(*overrides):
+    return compose(overrides).config
+
+
 def tiny_config(*overrides):
-    return compose([*TINY, *overrides]).config
+    """Composing takes a fifth of a second, so only a config with a path in it is made anew."""
+    has_path = any(key in override for override in overrides for key in ("weights=", "init_from="))
+    return (_composed.__wrapped__ if has_path else _composed)(*TINY, *overrides)
 
 
 def tiny_model(*overrides, classes=CLASSES):
-    return build_detector(tiny_config(*overrides), Blueprint(classes, list(range(len(classes))), 100))
+    return build_detector(tiny_config(*overrides), ModelSpec(classes, list(range(len(classes))), 100))
 
 
 def initial_weights(*overrides):
@@ -34,7 +42,8 @@ def initial_weights(*overrides):
 
 
 def load(root, *overrides, with_validation=False):
-    return load_dataset(compose([f"data.root={root}", *overrides]).config.data, with_validation)
+    data = _composed(*overrides).data.model_copy(update={"root": str(Path(root).absolute())})
+    return load_dataset(data, with_validation)
 
 
 def write_image(path, size=(100, 80), seed=0, **options):

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from detfit.data.demo import write_shapes
-from detfit.training.checkpoints import read_checkpoint
+from detfit.runs.checkpoints import read_checkpoint
 from harness import TINY, Command, differences, run
 
 SECONDS_TO_START = 90

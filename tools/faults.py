@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import psutil
 import torch
 from lightning.pytorch import Callback, Trainer
 
@@ -43,8 +44,8 @@ class Witness(Callback):
         self.folder.mkdir(parents=True, exist_ok=True)
         _before_each_call(samples, "decode", lambda path, *_: self._write("opened", path.name))
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, share: Any, _: int) -> None:
-        for batch in share.batches:
+    def on_train_batch_start(self, trainer: Trainer, module: Any, item: Any, _: int) -> None:
+        for batch in item.batches:
             for position, image, target, seed in zip(
                 batch.positions, batch.images, batch.targets, batch.seeds, strict=True
             ):
@@ -123,7 +124,7 @@ class SlowScoring(Callback):
     """Makes rank 0 compute for `seconds` while the others wait for the score."""
 
     def __init__(self, seconds: float) -> None:
-        from detfit.training import validation
+        from detfit.inference import validation
 
         score = validation.score
 
@@ -195,7 +196,33 @@ class RankKeys(Callback):
         if _rank() == 1:
             detfit.log("val/mine", 7.0)
 
+    def on_train_epoch_end(self, *_: Any) -> None:
+        detfit.log("late", 5.0)
+
 
 class BrokenCharts(Callback):
     def __init__(self) -> None:
         page.line_chart = None
+
+
+class ResetThreads(Callback):
+    def on_train_start(self, *_: Any) -> None:
+        torch.set_num_threads(2)
+
+
+class StopAt(Callback):
+    def __init__(self, step: int, token: str = "") -> None:
+        self.step = step
+        print(f"the token has {len(token)} characters", flush=True)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        trainer.should_stop |= trainer.global_step == self.step
+
+
+class MeasureMemory(Callback):
+    """Prints the MB of the job's ranks and workers at the last step, as the kernel has them."""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.current_epoch + 1 == trainer.max_epochs and trainer.is_last_batch and _rank() == 0:
+            job = psutil.Process().parent().children(recursive=True)
+            print(f"the job has {sum(p.memory_full_info().pss for p in job) / 2**20:.0f} MB", flush=True)

@@ -27,6 +27,7 @@ TINY = (
     "model.rois_per_image=16",
     "model.mask_channels=8",
     "model.mask_convs=1",
+    "model.nms_threshold=0.05",  # few detections, which makes validation and the report cheap
     "image_size=64",
     "val.every_epochs=1",
     "logger=none",
@@ -38,7 +39,13 @@ WITH_FAULTS = ("--config-dir", str(Path(__file__).parent))
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
-    ["detfit.cli", "detfit.commands.train", "detfit.commands.evaluate", "detfit.commands.check"]
+    [
+        "detfit.cli",
+        "detfit.api",
+        "detfit.commands.check",
+        "detfit.models.transformers.adapter",
+        "torch.utils.tensorboard",
+    ]
 )
 
 
@@ -50,13 +57,18 @@ class Outcome:
 
 
 class Command:
-    """A running command, in a process group of its own. Leaving the `with` block kills whatever is left of it."""
+    """A running command, in a process group of its own. Leaving the `with` block kills whatever is left of it.
 
-    def __init__(self, *arguments: object, env: Mapping[str, str] | None = None, cwd: Path | None = None) -> None:
+    As in an ordinary shell, no variable sets a thread count. `threads` stands in for the machine's cores.
+    """
+
+    def __init__(
+        self, *arguments: object, env: Mapping[str, str] | None = None, cwd: Path | None = None, threads: int = 1
+    ) -> None:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115 (closed by __exit__)
-        environment = {"CUDA_VISIBLE_DEVICES": "", **os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+        environment = {"CUDA_VISIBLE_DEVICES": "", **bare_environment(), **(env or {})}
         self._process = _server.Process(
-            target=_main, args=([str(a) for a in arguments], environment, self._log.name, cwd)
+            target=_main, args=([str(a) for a in arguments], environment, self._log.name, cwd, threads)
         )
         self._process.start()
         self._started = time.monotonic()
@@ -116,6 +128,10 @@ class Command:
         return outcome
 
 
+def bare_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+
+
 def run(*arguments: object, expect: int = 0, seconds: float = 200, **options: Any) -> Outcome:
     with Command(*arguments, **options) as command:
         outcome = command.wait(seconds)
@@ -163,7 +179,7 @@ def differences(run_dir: Path, other: Path) -> list[str]:
     return found
 
 
-def _main(arguments: list[str], environment: dict[str, str], log: str, cwd: Path | None) -> None:
+def _main(arguments: list[str], environment: dict[str, str], log: str, cwd: Path | None, threads: int) -> None:
     import torch
 
     from detfit.cli import main
@@ -175,5 +191,5 @@ def _main(arguments: list[str], environment: dict[str, str], log: str, cwd: Path
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    torch.set_num_threads(threads)
     main(arguments)

@@ -23,29 +23,29 @@ MUTATIONS = {
     ),
     "padding depends on the micro-batch": (
         "data/batches.py",
-        "[view.size for view in views]",
-        "[view.size for view in views] + [(32 * self.sharing.pass_size, 1)]",
+        "[transform.size for transform in transforms]",
+        "[transform.size for transform in transforms] + [(32 * self.sharding.pass_size, 1)]",
         "same_result",
         "only_a_memory_setting",
     ),
     "DDP's division left in": (
-        "training/gradients.py",
+        "training/optim/gradients.py",
         "ranks = collectives.ranks()",
         "ranks = 1",
         "same_result",
         "five_steps and divide",
     ),
     "idle rank skips the backward pass": (
-        "training/gradients.py",
+        "training/optim/gradients.py",
         "    ranks = collectives.ranks()",
         "    if not passes:\n        return\n    ranks = collectives.ranks()",
         "same_result",
         "five_steps and more",
     ),
     "whole micro-batches dealt": (
-        "training/job.py",
-        "whole_passes=config.exact",
-        "whole_passes=True",
+        "data/plan.py",
+        "bool(config.loss_group_size or config.exact)",
+        "True",
         "same_result",
         "still_uses_every_rank",
     ),
@@ -57,35 +57,70 @@ MUTATIONS = {
         "only_a_memory_setting",
     ),
     "exact sums in float32": (
-        "training/gradients.py",
+        "training/optim/gradients.py",
         "dtype=torch.float64",
         "dtype=torch.float32",
         "same_result",
         "same_bits",
     ),
     "resume restarts the data": (
-        "training/loaders.py",
+        "training/fit.py",
         "range(job.first_step, ",
         "range(0, ",
         "resume_anywhere",
         "through_1_3_and_2",
     ),
     "workers hear signals": (
-        "training/loaders.py",
+        "distributed/workers.py",
         "    signals.die_with(rank_pid)",
         "    signals.die_with(rank_pid)\n    signals.unblock()",
         "resume_anywhere",
         "saves_and_exits and group-143",
     ),
+    "Lightning's launcher resets the threads": (
+        "training/strategy.py",
+        "def launcher(",
+        "def unused(",
+        "same_result",
+        "same_bits",
+    ),
+    "exact leaves the threads alone": (
+        "models/precision.py",
+        "torch.set_num_threads(1)",
+        "pass",
+        "same_result",
+        "same_bits",
+    ),
+    "a step trains on no image": (
+        "data/batches.py",
+        "            if samples:\n",
+        "            if samples and False:\n",
+        "same_result",
+        "five_steps and Muon",
+    ),
+    "a resume reads the skipped images": (
+        "training/fit.py",
+        "    return workers.load(",
+        "    [batches[step] for step in range(job.first_step)]\n    return workers.load(",
+        "resume_anywhere",
+        "reads_no_skipped_image",
+    ),
+    "shared pages counted for each process": (
+        "training/guards/memory_usage.py",
+        'getattr(info, "pss", info.uss)',
+        "info.rss",
+        "flat_memory",
+        "healthy_run",
+    ),
     "nothing frozen": (
-        "training/freezing.py",
+        "training/optim/freezing.py",
         "    for parameter in frozen:\n",
         "    for parameter in []:\n",
         "freezing",
         "frozen_weights_stay",
     ),
     "unused parameters not touched": (
-        "training/gradients.py",
+        "training/optim/gradients.py",
         "_Touch.apply(*parameters)",
         "_Touch.apply(parameters[0])",
         "freezing",
@@ -93,12 +128,12 @@ MUTATIONS = {
     ),
     "validation shards overlap": (
         "data/batches.py",
-        "batches[rank::ranks]",
-        "batches[rank :: ranks + (ranks > 1)]",
+        "[rank::ranks]",
+        "[rank :: ranks + (ranks > 1)]",
         "whole_validation",
         "any_rank_count",
     ),
-    "no empty share": (
+    "no empty batch": (
         "data/batches.py",
         "max(1, len(self._batches))",
         "len(self._batches)",
@@ -128,14 +163,14 @@ MUTATIONS = {
         "made_on_its_device",
     ),
     "collectives not counted": (
-        "distributed/activity.py",
-        "self.collectives += 1",
+        "distributed/collectives.py",
+        "_activity.collectives += 1",
         "pass",
         "no_silent_hang",
         "stuck_rank and step",
     ),
     "memory trend not followed": (
-        "training/memory_guard.py",
+        "training/guards/memory.py",
         "self._trends[name].add(now, value)",
         "pass",
         "flat_memory",
@@ -146,7 +181,10 @@ MUTATIONS = {
 
 def is_caught(file: str, old: str, new: str, guarantee: str, test: str) -> bool:
     with tempfile.TemporaryDirectory() as name:
-        copy = shutil.copytree(PROJECT, Path(name, "project"), ignore=shutil.ignore_patterns(".*", "runs"))
+        copy = Path(name)
+        for folder in ("detfit", "configs", "tests", "tools"):
+            shutil.copytree(PROJECT / folder, copy / folder)
+        shutil.copy(PROJECT / "pyproject.toml", copy)
         source = copy / "detfit" / file
         if source.read_text().count(old) != 1:
             raise ValueError(f"{file} no longer has exactly one {old!r}. Update this mutation.")

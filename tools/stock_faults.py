@@ -164,8 +164,8 @@ class Detfit:
         run_dir, found = self.train("scored", 1, "epochs=8")[0], []
         for ranks in (1, 2):
             run("eval", f"checkpoint={run_dir}", f"trainer.devices={ranks}", f"run_dir={run_dir}-{ranks}")
-            figures = json.loads(Path(f"{run_dir}-{ranks}", "metrics.json").read_text())
-            found.append(f"{ranks} ranks: {figures['images']} images, AP50 {figures['bbox_ap50']:.6f}")
+            metrics = json.loads(Path(f"{run_dir}-{ranks}", "metrics.json").read_text())
+            found.append(f"{ranks} ranks: {metrics['images']} images, AP50 {metrics['bbox_ap50']:.6f}")
         return "; ".join(found)
 
     def true_metrics(self) -> str:

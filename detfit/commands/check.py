@@ -6,15 +6,15 @@ from typing import Any
 
 from detfit.config.compose import Request
 from detfit.config.schema import Config
-from detfit.data.augment import warn_of_sided_classes
+from detfit.data.augment import flipped_labels, warn_of_sided_classes
 from detfit.data.dataset import Dataset
 from detfit.data.formats.documents import read_head
 from detfit.data.inspection import augmented_sheet, class_counts, decode_everything, object_sizes
 from detfit.data.intake import load_dataset, refuse_too_many_unreadable
 from detfit.errors import UserError
 from detfit.messages import logger, printable, progress_bar, table
+from detfit.runs.folder import locked, new_folder
 from detfit.storage import atomic_write, make_folder, write_json
-from detfit.training.run_folder import locked, new_folder
 
 _MOST_THREADS = 16
 
@@ -22,11 +22,14 @@ _MOST_THREADS = 16
 def run(request: Request) -> dict[str, Any]:
     """Returns what it writes as JSON. A dataset that `train` would refuse is reported first, and then raises."""
     config = request.config
-    dataset = load_dataset(config.data, with_validation=False)
+    listed = load_dataset(config.data, with_validation=False)
     output = _output_path(config)
-    listed = sum(map(len, dataset.splits.values())) + dataset.problems.skipped_images
-    with progress_bar("decoding", sum(map(len, dataset.splits.values())), "image") as bar:
-        dataset = decode_everything(dataset, min(_MOST_THREADS, os.cpu_count() or 1), bar.update)
+    with progress_bar("decoding", sum(map(len, listed.splits.values())), "image") as bar:
+        dataset = decode_everything(listed, min(_MOST_THREADS, os.cpu_count() or 1), bar.update)
+    try:
+        refusal, advice = None, _try_for_training(request, listed, dataset)
+    except UserError as error:
+        refusal, advice = error, "train would refuse this dataset."
     splits = dataset.splits.items()
     report = {
         "classes": list(dataset.classes),
@@ -38,19 +41,34 @@ def run(request: Request) -> dict[str, Any]:
         "max_detections": dataset.max_detections,
     }
     write_json(output, report)
-    print(_summary(report, dataset), flush=True)
+    print(_summary(report, dataset, refusal is not None), advice, sep="\n", flush=True)
     warn_of_sided_classes(dataset.classes, config.augment)
-
-    examples = [
-        name for kind in ("missing_image", "unreadable_image") for name in dataset.problems.examples.get(kind, [])
-    ]
-    refuse_too_many_unreadable(dataset.problems.skipped_images, listed, config.data.max_unreadable, examples)
-    dataset.require_objects(next(iter(dataset.splits)), masks=False)
+    if refusal:
+        raise refusal
     sheet = output.with_name(f"{output.stem}_samples.jpg")
     with atomic_write(sheet) as file:
         augmented_sheet(dataset, config.augment, config.seed).save(file, "JPEG", quality=90)
     logger.info(f"Report: {output}\nAugmented samples with their labels: {sheet}")
     return report
+
+
+def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> str:
+    """Raise what `train` would, at its start or as it meets the damaged images. Returns how to train."""
+    config, problems = request.config, readable.problems
+    examples = problems.examples.get("missing_image", []) + problems.examples.get("unreadable_image", [])
+    damaged = {name: len(split) - len(readable.splits[name]) for name, split in listed.splits.items()}
+    for name, at_intake in (("train", problems.skipped_images - sum(damaged.values())), ("val", 0)):
+        total = at_intake + len(listed.splits.get(name, ()))
+        refuse_too_many_unreadable(at_intake + damaged.get(name, 0), total, config.data.max_unreadable, examples)
+    divided = listed if "val" in listed.splits and not config.data.sources else load_dataset(config.data)
+    names_model = bool({"experiment", "model", "model.masks"} & set(request.typed_keys))
+    divided.require_trainable(masks=names_model and config.model.masks)
+    flipped_labels(divided.classes, config.augment)  # for its errors
+    try:
+        divided.require_trainable(masks=True)
+    except UserError:
+        return "Train it with +experiment=coco_det: its training or validation images have no masks."
+    return "Train it with +experiment=coco_seg."
 
 
 def _output_path(config: Config) -> Path:
@@ -65,24 +83,17 @@ def _output_path(config: Config) -> Path:
     return output
 
 
-def _summary(report: dict[str, Any], dataset: Dataset) -> str:
+def _summary(report: dict[str, Any], dataset: Dataset, refused: bool) -> str:
     names = list(report["splits"])
 
     def section(title: str, by_split: dict[str, dict[str, int]]) -> list[list[object]]:
-        return [
-            [title, *names],
-            *([key, *(by_split[name][key] for name in names)] for key in by_split[names[0]]),
-            [""] * (len(names) + 1),
-        ]
+        body = [[key, *(by_split[name][key] for name in names)] for key in by_split[names[0]]]
+        return [[title, *names], *body, [""] * (len(names) + 1)]
 
-    rows = (
-        section("", report["splits"])
-        + section("class", report["class_counts"])
-        + section("object size", report["object_sizes"])
-    )
-    notes = [f"problem: {line}" for line in dataset.problems.lines()] or ["No problems."]
+    titles = {"splits": "", "class_counts": "class", "object_sizes": "object size"}
+    rows = [row for key, title in titles.items() for row in section(title, report[key])]
+    notes = [f"problem: {line}" for line in dataset.problems.lines()] or ["No problems."] * (not refused)
     if "val" not in names:
         notes.append("There is no validation split, so train holds one out (data.holdout).")
     notes.append(f"Up to {dataset.max_detections} detections an image will be predicted and scored.")
-    notes.append("Train it with +experiment=" + ("coco_seg." if report["has_masks"] else "coco_det: it has no masks."))
     return "\n".join([table(rows), *map(printable, notes)])

@@ -6,32 +6,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detfit.commands.outputs import output_folder
-from detfit.commands.stored import StoredModel, open_model
 from detfit.config.compose import Request
 from detfit.config.schema import Config
 from detfit.data.coco_json import read_results, with_user_ids
 from detfit.data.dataset import Dataset
 from detfit.data.intake import announce, load_annotations, load_dataset
 from detfit.distributed import collectives
-from detfit.distributed.activity import activity
 from detfit.distributed.external import run_as_rank
 from detfit.distributed.launch import launch
-from detfit.distributed.rank import Seat
+from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import find_topology
 from detfit.errors import StoppedError, UserError
 from detfit.evaluation.result import Evaluation
-from detfit.evaluation.scoring import FIGURES
+from detfit.evaluation.scoring import METRIC_NAMES
+from detfit.inference.detect import detect
+from detfit.inference.stored import StoredModel, open_model
+from detfit.inference.validation import Validation, score_split
 from detfit.messages import listing, logger, progress_bar, table
 from detfit.models.build import resize_for
+from detfit.models.precision import configure_kernels, resolve_precision
 from detfit.models.pretrained import matching_classes
 from detfit.report.findings import findings
 from detfit.report.page import never_fatal, write_page
+from detfit.runs.folder import output_folder
 from detfit.storage import write_json
-from detfit.training.joining import require_same_request
-from detfit.training.loaders import ValidationLoader
-from detfit.training.precision import configure_kernels, resolve_precision
-from detfit.training.validation import Validation, score_split
+from detfit.training.setup.joining import require_same_request
 
 _OUTPUTS = ("metrics.json", "predictions.json")
 
@@ -65,7 +64,7 @@ def _evaluate_results(config: Config, annotations: Path, predictions: Path) -> d
     rows = read_results(predictions, split)
     truth_has_masks = bool(split.objects.has_mask.any())
     has_masks = truth_has_masks and (not rows or any("segmentation" in row for row in rows))
-    with output_folder(config, "eval", _OUTPUTS[:1]) as folder:
+    with output_folder(config.run_dir, "eval", _OUTPUTS[:1]) as folder:
         kinds = ("bbox", "segm") if has_masks else ("bbox",)
         evaluation = score_split(dataset, "val", rows, list(range(len(split))), kinds, config.val.engine)
         return _write(evaluation, dataset, "val", folder, str(predictions))
@@ -76,15 +75,15 @@ def _evaluate_model(request: Request) -> dict[str, Any]:
     topology = find_topology(config.trainer)
     if topology.launcher is None:
         task = _plan(request)
-        with output_folder(config, "eval", _OUTPUTS) as folder:
+        with output_folder(config.run_dir, "eval", _OUTPUTS) as folder:
             return launch(partial(_predict_and_score, task, folder), topology, task.model.config.guards.hang_seconds)
 
-    def as_rank(seat: Seat, _: object) -> dict[str, Any]:
+    def as_rank(context: RankContext, _: object) -> dict[str, Any]:
         require_same_request(request)
-        with activity.during("set-up", patient=True):
+        with context.activity.during("set-up", long_call=True):
             task = _plan(request)
-        with output_folder(config, "eval", _OUTPUTS) if seat.is_first else nullcontext() as folder:
-            return _predict_and_score(task, folder, seat)
+        with output_folder(config.run_dir, "eval", _OUTPUTS) if context.rank == 0 else nullcontext() as folder:
+            return _predict_and_score(task, folder, context)
 
     return run_as_rank(as_rank, topology, config.guards.hang_seconds)
 
@@ -93,10 +92,10 @@ def _plan(request: Request) -> _Task:
     model = open_model(request, "eval")
     dataset, split = _choose_split(model)
     announce(dataset)
-    known = [dataset.classes[label] for label in matching_classes(dataset.classes, model.blueprint.classes)]
+    known = [dataset.classes[label] for label in matching_classes(dataset.classes, model.spec.classes)]
     if not known:
         raise UserError(
-            f"The model knows {listing(model.blueprint.classes)}, and the dataset has {listing(dataset.classes)}. "
+            f"The model knows {listing(model.spec.classes)}, and the dataset has {listing(dataset.classes)}. "
             "Classes are matched by name; point data.root at a dataset that shares some."
         )
     if unknown := [name for name in dataset.classes if name not in known]:
@@ -104,7 +103,7 @@ def _plan(request: Request) -> _Task:
         dataset = dataset.keep_classes(known)
     dataset.require_objects(split, masks=False)
     if model.config.model.masks and not dataset.splits[split].objects.has_mask.any():
-        logger.warning(f"The {split} split has no masks, so the mask figures are null.")
+        logger.warning(f"The {split} split has no masks, so the mask metrics are null.")
     return _Task(model, dataset, split)
 
 
@@ -123,31 +122,27 @@ def _choose_split(model: StoredModel) -> tuple[Dataset, str]:
     raise UserError(f"The dataset has no {wanted} split. Set split to one of {listing(dataset.splits)}.")
 
 
-def _predict_and_score(task: _Task, folder: Path | None, seat: Seat) -> dict[str, Any]:
-    config = task.model.config
+def _predict_and_score(task: _Task, folder: Path | None, context: RankContext) -> dict[str, Any]:
+    config, spec = task.model.config, task.model.spec
     configure_kernels(config.exact)
-    with activity.during("set-up", patient=True):
-        model = task.model.build().to(seat.device)
-    precision = resolve_precision(config, seat.device.type == "cuda")
-    validation = Validation(task.dataset, task.split, config, task.model.blueprint, precision)
-    loader = ValidationLoader(
-        task.dataset, task.split, config, seat, resize_for(config, task.model.blueprint, model.pad_multiple)
-    )
-    with progress_bar("eval", len(loader), "batch", shown=seat.is_first) as bar:
-        for share in loader:
-            validation.add(model, share, seat.device)
+    with context.activity.during("set-up", long_call=True):
+        model = task.model.build().to(context.device)
+    precision = resolve_precision(config, context.device.type == "cuda")
+    resize = resize_for(config, spec, model.pad_multiple)
+    validation = Validation(task.dataset, task.split, spec.classes, resize, config, context)
+    with progress_bar("eval", len(validation), "batch", shown=context.rank == 0) as bar:
+        for item in validation:
+            validation.add(item, detect(model, item, precision, context.device))
             bar.update()
-    result = validation.finish()
-    if result.abandoned_by:
-        raise StoppedError("Stopped by a signal. Nothing was written.", result.abandoned_by)
+    _, stop_signal, evaluation = validation.finish()
+    if stop_signal:
+        raise StoppedError("Stopped by a signal. Nothing was written.", stop_signal)
     content = None
-    if result.evaluation is not None and folder is not None:
-        with activity.during("saving", patient=True):
-            rows = with_user_ids(result.evaluation.predictions, task.dataset.splits[task.split])
+    if evaluation is not None and folder is not None:
+        with context.activity.during("saving", long_call=True):
+            rows = with_user_ids(evaluation.predictions, task.dataset.splits[task.split])
             write_json(folder / "predictions.json", rows, indent=None)
-            content = _write(
-                result.evaluation, task.dataset, task.split, folder, config.checkpoint or "a pretrained model"
-            )
+            content = _write(evaluation, task.dataset, task.split, folder, config.checkpoint or "a pretrained model")
     return collectives.broadcast(content)
 
 
@@ -157,9 +152,9 @@ def _write(evaluation: Evaluation, dataset: Dataset, split: str, folder: Path, s
     with never_fatal():
         write_page(folder, f"Evaluation of {subject}.", findings(evaluation, dataset, split), dataset.problems.rows())
     rows = [("", *evaluation.scores)]
-    rows += [(name, *(_cell(scores.figures[name]) for scores in evaluation.scores.values())) for name in FIGURES]
+    rows += [(name, *(_cell(scores.metrics[name]) for scores in evaluation.scores.values())) for name in METRIC_NAMES]
     for source, by_kind in evaluation.by_source.items():
-        rows.append((f"ap of {source}", *(_cell(scores.figures["ap"]) for scores in by_kind.values())))
+        rows.append((f"ap of {source}", *(_cell(scores.metrics["ap"]) for scores in by_kind.values())))
     print(table(rows), flush=True)
     logger.info(f"Scored {len(evaluation.images)} images. Report: {folder / 'report.html'}")
     return content

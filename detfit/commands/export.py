@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from detfit.commands.stored import StoredModel, checkpoint_path, open_model
 from detfit.config.compose import Request
 from detfit.errors import UserError, first_line
+from detfit.inference.stored import StoredModel, checkpoint_path, open_model
 from detfit.messages import logger
 from detfit.models.build import resize_for
+from detfit.runs.checkpoints import weights_file
 from detfit.storage import atomic_write, make_folder
-from detfit.training.checkpoints import weights_file
 
 
 def run(request: Request) -> None:
@@ -23,11 +23,8 @@ def run(request: Request) -> None:
     if output.exists():
         raise UserError(f"{output} exists. Remove it, or choose another output.")
     make_folder(output.parent, "output")
-    content = (
-        _onnx(open_model(request, "export"))
-        if output.suffix == ".onnx"
-        else weights_file(checkpoint_path(config.checkpoint))
-    )
+    as_onnx = output.suffix == ".onnx"
+    content = _onnx(open_model(request, "export")) if as_onnx else weights_file(checkpoint_path(config.checkpoint))
     with atomic_write(output) as file:
         file.write(content)
     logger.info(f"Wrote {output} ({len(content) / 2**20:.0f} MB).")
@@ -42,17 +39,13 @@ def _onnx(stored: StoredModel) -> bytes:
     remedy = "Export the weights with output=MODEL.safetensors, and run them with detfit.load."
     if not getattr(model, "traceable", False):
         raise UserError(f"Only the R-CNNs and DETR can be exported to ONNX, and this model is neither. {remedy}")
-    resize = resize_for(stored.config, stored.blueprint, model.pad_multiple)
+    resize = resize_for(stored.config, stored.spec, model.pad_multiple)
     try:
         graph = to_onnx(model, resize, stored.config.model.masks, model.score_threshold)
     except Exception as error:  # the exporter and the runtime each have errors of their own
         raise UserError(f"This model cannot be exported to ONNX: {first_line(error)}\n{remedy}") from error
     logger.info("onnxruntime agrees with PyTorch at two image sizes, and with no detections.")
-    blueprint = stored.blueprint
-    for name, value in {
-        "classes": blueprint.classes,
-        "category_ids": blueprint.category_ids,
-        "threshold": stored.threshold,
-    }.items():
+    about = {"classes": stored.spec.classes, "category_ids": stored.spec.category_ids, "threshold": stored.threshold}
+    for name, value in about.items():
         graph.metadata_props.add(key=name, value=json.dumps(value))
     return graph.SerializeToString()

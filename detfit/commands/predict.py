@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from detfit.commands.outputs import output_folder
-from detfit.commands.predictor import Prediction, Predictor
-from detfit.commands.stored import open_model
 from detfit.config.compose import Request
 from detfit.data.formats.draft import ids_from_files
 from detfit.data.formats.tree import Tree
 from detfit.data.images import SUFFIXES, UnreadableImageError, decode
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
+from detfit.inference.predictor import Prediction, Predictor
+from detfit.inference.stored import open_model
 from detfit.messages import logger, progress_bar
+from detfit.runs.folder import output_folder
 from detfit.storage import write_json
 
 _BATCHES_AT_A_TIME = 4  # more to choose from gives more images of one shape
@@ -40,7 +40,7 @@ def run(request: Request) -> None:
             return None
 
     with (
-        output_folder(config, "predict", ("predictions.json", "images.json", "pictures")) as folder,
+        output_folder(config.run_dir, "predict", ("predictions.json", "images.json", "pictures")) as folder,
         progress_bar("predict", len(files), "image") as bar,
         ThreadPoolExecutor(4) as pool,
     ):
@@ -51,20 +51,13 @@ def run(request: Request) -> None:
             list(pool.map(_save_picture, predictions, (folder / "pictures" / files[n] for n in readable)))
             for n, prediction in zip(readable, predictions, strict=True):
                 results += prediction.to_coco(ids[n])
-                images.append(
-                    {
-                        "id": ids[n],
-                        "file_name": files[n],
-                        "width": prediction.image.width,
-                        "height": prediction.image.height,
-                    }
-                )
+                width, height = prediction.image.size
+                images.append({"id": ids[n], "file_name": files[n], "width": width, "height": height})
             bar.update(len(chunk))
         if not images:
             raise UserError(f"None of the {len(files)} images in {config.source} can be read. The reasons are above.")
-        categories = [
-            {"id": i, "name": name} for i, name in zip(stored.blueprint.category_ids, predictor.classes, strict=True)
-        ]
+        classes = zip(stored.spec.category_ids, predictor.classes, strict=True)
+        categories = [{"id": category_id, "name": name} for category_id, name in classes]
         write_json(folder / "predictions.json", results, indent=None)
         write_json(folder / "images.json", {"images": images, "categories": categories})
     logger.info(

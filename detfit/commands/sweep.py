@@ -9,8 +9,7 @@ from detfit.config.compose import as_override, expand_sweep
 from detfit.distributed.topology import find_topology
 from detfit.errors import DetfitError, StoppedError, UserError
 from detfit.messages import logger, table
-from detfit.training.job import monitored_key
-from detfit.training.run_folder import new_folder
+from detfit.runs.folder import new_folder
 
 
 def run(overrides: Sequence[str], config_dir: str | None) -> None:
@@ -28,10 +27,9 @@ def run(overrides: Sequence[str], config_dir: str | None) -> None:
         varied = " ".join(override for override in trial if not all(override in other for other in trials))
         logger.info(f"Trial {number + 1} of {len(trials)}: {varied}")
         try:
-            best = train.run(
-                request_for("train", trial + as_override("run_dir", folder / str(number)), config_dir)
-            ).best_score
-            outcome = "-" if best is None else f"{monitored_key(config)} {best:.4f}"
+            request = request_for("train", trial + as_override("run_dir", folder / str(number)), config_dir)
+            best = train.run(request).best_score
+            outcome = "-" if best is None else f"{config.monitor} {best:.4f}"
         except StoppedError:
             raise
         except DetfitError as error:

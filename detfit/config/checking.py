@@ -16,7 +16,8 @@ DATA_PARALLEL_REFUSAL = (
 )
 
 _ADVICE = {
-    "trainer.strategy": DATA_PARALLEL_REFUSAL,
+    "trainer.strategy": "Remove it and set trainer.devices=N: detfit always runs DDP, with the whole model on each "
+    "GPU. If that does not fit, lower micro_batch_size or set gradient_checkpointing=true.",
     "trainer.max_epochs": "Set epochs.",
     "trainer.max_steps": "Set epochs, or stop_at_step.",
     "trainer.accumulate_grad_batches": "Set batch_size to the whole step and micro_batch_size to what fits in memory.",
@@ -32,12 +33,30 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def unknown_key(key: str, known: list[str]) -> str:
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, name = key.split(".")
+        section = nested
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
+        section[name] = value
+    return nested
+
+
+def unknown_key(key: str, value: object, known: list[str]) -> str:
     if key in _ADVICE:
-        return f"{key} is not a setting. {_ADVICE[key]}"
-    same_name = [name for name in known if name.endswith("." + key.rpartition(".")[2]) and name != key]
-    close = difflib.get_close_matches(key, [name for name in known if name != key], n=1, cutoff=0.75) or same_name
-    remedy = f"Did you mean {close[0]}?" if close else "Add --cfg to the command, without it, to list the settings."
+        is_data_parallel = key == "trainer.strategy" and str(value).lower() in ("dp", "dataparallel")
+        return f"{key} is not a setting. {DATA_PARALLEL_REFUSAL if is_data_parallel else _ADVICE[key]}"
+    (section, _, name), known = key.rpartition("."), [other for other in known if other != key]
+    close = (
+        difflib.get_close_matches(key, known, n=3, cutoff=0.8 if section else 0.75)
+        or [other for other in known if other.endswith(f".{name}")]
+        or difflib.get_close_matches(key, [other for other in known if other.startswith(f"{section}.")], n=3, cutoff=0)
+    )
+    remedy = f"Did you mean {' or '.join(close)}?" if close else "Run it without that and with --cfg to list them all."
     return f"{key} is not a setting. {remedy}"
 
 
@@ -48,18 +67,25 @@ def check(values: Mapping[str, Any]) -> Config:
         raise UserError(_explain(error, values)) from None
 
 
+def missing_keys(values: Mapping[str, Any]) -> list[str]:
+    try:
+        Config.model_validate(values)
+    except ValidationError as error:
+        faults = [fault["loc"] for fault in error.errors() if fault["type"] == "missing"]
+        return [f"{_locate(path, values)[0]}.{path[-1]}".lstrip(".") for path in faults]
+    return []
+
+
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
-    lines: list[str] = []
+    lines = [f"{key} is missing. Give it a value." for key in missing_keys(values)]
     expectations: dict[str, list[str]] = {}
     for fault in error.errors():
         key, value = _locate(fault["loc"], values)
         if fault["type"] == "extra_forbidden":
-            lines.append(unknown_key(key, list(flatten(values))))
-        elif fault["type"] == "missing":
-            lines.append(f"{key}.{fault['loc'][-1]}".lstrip(".") + " is missing. Give it a value.")
+            lines.append(unknown_key(key, value, list(flatten(values))))
         elif fault["type"] == "value_error":
-            lines.append(fault["msg"].removeprefix("Value error, ") + ".")
-        else:
+            lines.append(f"{key}=" * isinstance(value, str) + fault["msg"].removeprefix("Value error, ") + ".")
+        elif fault["type"] != "missing":
             setting = key if isinstance(value, dict) else f"{key}={value!r}"
             expectations.setdefault(setting, []).append(fault["msg"].replace("Input should", "it should"))
     lines += [f"{setting} is not valid: {', or '.join(options)}." for setting, options in expectations.items()]

@@ -1,7 +1,8 @@
 """From command-line overrides to a checked request."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
 from itertools import product
@@ -10,9 +11,14 @@ from typing import Any, cast
 
 import hydra
 import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.version import VersionBase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -22,8 +28,10 @@ from detfit.errors import UserError, first_line
 
 GROUPS = ("experiment", "model", "backbone", "augment", "optim", "logger")
 
+_APP_STATE = (GlobalHydra, JobRuntime, VersionBase)
+_QUOTES = "'\""
 _PATH_KEY = re.compile(
-    r"data\.root|data\.\w+\.(annotations|images)|(backbone|model)\.weights"
+    r"data\.(root|sources)|data\.\w+\.(annotations|images)|(backbone|model)\.weights"
     r"|run_dir|resume|init_from|checkpoint|annotations|predictions|source|output"
 )
 
@@ -39,6 +47,11 @@ class Request:
     def typed_keys(self) -> list[str]:
         """The keys and groups that the command names."""
         return [_key(override) for override in self.overrides]
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The option that the command chooses for each group that it names."""
+        return {_key(override): override.partition("=")[2] for override in self.overrides if _key(override) in GROUPS}
 
 
 def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> Request:
@@ -76,11 +89,8 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
         if parsed.is_sweep_override() and not parsed.is_discrete_sweep():
             raise UserError(f"{override} is a continuous sweep. List the values, or use range(start,stop,step).")
         sweep = parsed.is_sweep_override() and _key(override) != "run_dir"
-        choices.append(
-            [f"{override.partition('=')[0]}={value}" for value in parsed.sweep_string_iterator()]
-            if sweep
-            else [override]
-        )
+        key = override.partition("=")[0]
+        choices.append([f"{key}={value}" for value in parsed.sweep_string_iterator()] if sweep else [override])
     return [list(trial) for trial in product(*choices)]
 
 
@@ -94,15 +104,30 @@ def _shipped() -> Path:
 
 
 def _run_hydra(arguments: list[str]) -> dict[str, Any]:
-    with hydra.initialize_config_module("detfit.configs", version_base="1.3"):
+    with _callers_hydra_set_aside(), hydra.initialize_config_module("detfit.configs", version_base="1.3"):
         composed = hydra.compose("config", arguments)
         return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+
+
+@contextmanager
+def _callers_hydra_set_aside() -> Iterator[None]:
+    """Hydra keeps its state in singletons, and has no public way to compose beside an app that is using them."""
+    store, singletons = ConfigStore.instance(), Singleton._instances
+    theirs = {kind: singletons.pop(kind) for kind in _APP_STATE if kind in singletons}
+    their_schemas = store.repo  # one called `config` would be merged into ours
+    store.repo = {name: schema for name, schema in their_schemas.items() if name.startswith(("hydra", "_dummy"))}
+    try:
+        yield
+    finally:
+        Singleton._instances = {kind: own for kind, own in singletons.items() if kind not in _APP_STATE} | theirs
+        store.repo = their_schemas
 
 
 def _search(config_dir: Path | None) -> list[str]:
     if config_dir is None:
         return []
-    return [f"config_dir={_quoted(str(config_dir))}", f"hydra.searchpath=[{_quoted(f'file://{config_dir}')}]"]
+    folder = _uninterpolated(str(config_dir))
+    return [f"config_dir={_quoted(folder)}", f"hydra.searchpath=[{_quoted(f'file://{folder}')}]"]
 
 
 def _key(override: str) -> str:
@@ -126,9 +151,16 @@ def _literal(value: Any) -> str:
 def _quote_path(override: str) -> str:
     """Hydra's grammar rejects brackets, commas and accents, which paths are full of."""
     key, _, value = override.partition("=")
-    if _PATH_KEY.fullmatch(_key(override)) and value not in ("", "null") and value[0] not in "'\"":
-        return f"{key}={_quoted(value)}"
-    return override
+    if not _PATH_KEY.fullmatch(_key(override)) or value in ("", "null"):
+        return override
+    value = _uninterpolated(value)
+    return f"{key}={value if value[0] in _QUOTES or _key(override) == 'data.sources' else _quoted(value)}"
+
+
+def _uninterpolated(path: str) -> str:
+    """Escape each `${` that begins no resolver or setting, as `${oc.env:DATA}` and `${seed}` do."""
+    meant = rf"\s*([\w.]+:|\.*({'|'.join(Config.model_fields)})\b)"
+    return re.sub(rf"(?<!\\)\$\{{(?!{meant})", r"\\${", path)
 
 
 def _refuse_shadowed_files(config_dir: Path) -> None:
@@ -145,23 +177,23 @@ def _explain(error: Exception, overrides: Sequence[str], config_dir: Path | None
         group, _, name = error.missing_cfg_file.rpartition("/")
         options = ", ".join(group_options(group, config_dir))
         return f"There is no {group} called {name!r}. Choose from {options}, or point --config-dir at your own."
+    for override in overrides:
+        key, unparsed = _key(override), isinstance(error, OverrideParseException) and error.override == override
+        if "Ambiguous value" in str(error) and override in str(error):
+            return f"{override} has several values. Add --multirun to train with each, or write a list as [a,b]."
+        if key == "experiment" and "Could not override 'experiment'" in str(error):
+            return f"An experiment is added with a plus sign. Write +{override}."
+        if f"Could not override '{key}'" in str(error) or (unparsed and re.fullmatch(r"\+*[\w.]+", override)):
+            groups = [other for other in overrides if _key(other) in GROUPS and other != override]
+            known = flatten(_run_hydra(groups + _search(config_dir)))
+            if key.startswith("backbone.") and known.get("backbone.kind") == "builtin":
+                return f"{OWN_BACKBONE}."
+            if not unparsed or key not in [*known, *GROUPS]:
+                return unknown_key(key, override.partition("=")[2], list(known)) + " Write key=value." * unparsed
     if isinstance(error, OverrideParseException):
         return (
             f"Cannot read {error.override!r}. Write key=value, and quote a value that has spaces or punctuation: "
             "\"data.classes=['traffic light']\"."
         )
-    for override in overrides:
-        key = _key(override)
-        if "Ambiguous value" in str(error) and override in str(error):
-            return f"{override} has several values. Add --multirun to train with each, or write a list as [a,b]."
-        if f"Could not override '{key}'" in str(error):
-            if key == "experiment":
-                return f"An experiment is added with a plus sign. Write +{override}."
-            known = _run_hydra(
-                [other for other in overrides if _key(other) in GROUPS and other != override] + _search(config_dir)
-            )
-            if key.startswith("backbone.") and known["backbone"].get("kind") == "builtin":
-                return f"{OWN_BACKBONE}."
-            return unknown_key(key, list(flatten(known)))
     detail = " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
     return f"Cannot compose the config: {detail.rstrip('.')}. Correct that setting or file."

@@ -1,19 +1,18 @@
 """Combining a request with the config that a checkpoint stores."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from detfit.config.checking import check, flatten
+from detfit.config.checking import check, flatten, nest
 from detfit.config.compose import Request
 from detfit.config.schema import Config, Kind
+from detfit.config.secrets import hide_secrets, restore_secrets
 from detfit.config.targets import targets_in
 from detfit.errors import UserError
-from detfit.messages import command_line, listing
+from detfit.messages import command_line, listing, logger
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     key: str
     old: Any
     new: Any
@@ -22,26 +21,35 @@ class Change:
         return f"{self.key}: {self.old} -> {self.new}"
 
 
-def inherit(request: Request, stored: Mapping[str, Any], stored_typed_keys: Sequence[str], command: str) -> Config:
+def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequence[str], command: str) -> Config:
     """The stored config, overlaid with the placement keys and with whatever the request asks for.
 
-    A key is asked for when the command names it, its group or an experiment, unless the run's first command named it
-    more narrowly: `+experiment=coco_seg resume=DIR` keeps the `epochs=30` that the run was started with.
+    A key is asked for when the command names it, its group or an experiment, unless an earlier command named it more
+    narrowly: `+experiment=coco_seg resume=DIR` keeps the `epochs=30` that the run was started with. Repeating the run's
+    own experiment or option asks for no part of the recipe, because its defaults may have changed since.
     """
-    requested, kept = flatten(request.config.plain()), flatten(stored)
+    requested, kept, old = flatten(request.config.model_dump(mode="json")), flatten(stored), check(stored)
+    repeated = [group for group, option in request.options.items() if _was_chosen(group, option, stored_typed_keys)]
     merged: dict[str, Any] = {}
+    ignored = []
     for key in kept | requested:
-        now, then = _narrowness(key, request.typed_keys), _narrowness(key, stored_typed_keys)
-        asked = now >= max(then, 0)
-        origin = requested if asked or request.config.kind_of(key) is Kind.PLACEMENT else kept
+        least = max(0, _narrowness(key, stored_typed_keys))
+        asked = _narrowness(key, request.typed_keys) >= least or request.config.kind_of(key) is Kind.PLACEMENT
+        in_recipe = old.kind_of(key) is Kind.RECIPE or key.startswith(("model.", "backbone."))
+        if asked and in_recipe and _narrowness(key, [k for k in request.typed_keys if k not in repeated]) < least:
+            asked = False
+            ignored += [key] * (requested.get(key) not in (None, kept.get(key)))
+        origin = requested if asked else kept
         if key in origin and origin[key] != {}:
             merged[key] = origin[key]
+    if ignored:
+        logger.warning(f"The run keeps its stored recipe. A new run would differ in {listing(ignored)}.")
 
     merged["image_size"] = merged["image_size"] or kept["image_size"]  # null meant "work it out", and the run has
     # The stored folder of user code joins the import path only on the user's word.
     trusted = request.config.trust_code
     merged["config_dir"] = request.config.config_dir or (kept.get("config_dir") if trusted else None)
-    values: dict[str, Any] = {"callbacks": {}} | _nest(merged)
+    values: dict[str, Any] = {"callbacks": {}} | nest(merged)
     foreign = targets_in(values) - targets_in(request.config.plain())
     if foreign and not trusted:
         folder = ["--config-dir", request.config.config_dir] if request.config.config_dir else []
@@ -49,29 +57,28 @@ def inherit(request: Request, stored: Mapping[str, Any], stored_typed_keys: Sequ
             f"The checkpoint asks to import and run {listing(sorted(foreign))}. If you trust whoever made it, run:\n"
             f"  {command_line(command, *folder, *request.overrides, 'trust_code=true')}"
         )
-    return check(values)
+    return check(restore_secrets(values) if command == "train" else values)
 
 
-def changes(stored: Mapping[str, Any], config: Config, kind: Kind) -> list[Change]:
-    old, new = flatten(stored), flatten(config.plain())
+def typed_so_far(request: Request, stored_typed_keys: Sequence[str]) -> list[str]:
+    """What a checkpoint remembers of a run's commands: each typed key, and each group's first option as `optim=sgd`."""
+    options = [f"{group}={option}" for group, option in request.options.items() if group not in stored_typed_keys]
+    return list(dict.fromkeys([*stored_typed_keys, *request.typed_keys, *options]))
+
+
+def changes(stored: dict[str, Any], config: Config, kind: Kind) -> list[Change]:
+    old, new = flatten(hide_secrets(stored)), flatten(config.plain())
     keys = [key for key in old | new if (old.get(key) != new.get(key)) and config.kind_of(key) is kind]
     return [Change(key, old.get(key), new.get(key)) for key in keys]
+
+
+def _was_chosen(group: str, option: str, typed_keys: Sequence[str]) -> bool:
+    """The first release stored that a group was typed, but not with which option."""
+    options = [key.partition("=")[2] for key in typed_keys if key.startswith(f"{group}=")]
+    return group in typed_keys and options in ([], [option])
 
 
 def _narrowness(key: str, typed_keys: Sequence[str]) -> int:
     """The length of the longest typed name that covers `key`: 0 for an experiment, -1 for none."""
     covering = [len(typed) for typed in typed_keys if f"{key}.".startswith(f"{typed}.")]
     return max(covering, default=0 if "experiment" in typed_keys else -1)
-
-
-def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        *parents, name = key.split(".")
-        section = nested
-        for parent in parents:
-            if not isinstance(section.get(parent), dict):
-                section[parent] = {}
-            section = section[parent]
-        section[name] = value
-    return nested

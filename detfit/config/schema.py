@@ -1,19 +1,13 @@
 """Every config key with its type and its kind. The defaults are in the YAML files."""
 
 import enum
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+
+from detfit.config.secrets import hide_secrets
 
 OWN_BACKBONE = "This model brings its own backbone, which can only be frozen. Remove the other backbone settings"
 
@@ -32,8 +26,10 @@ Operational = Annotated[T, Kind.OPERATIONAL]
 Placement = Annotated[T, Kind.PLACEMENT]
 
 
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+def _local(path: str) -> str:
+    if re.match(r"[A-Za-z][\w+.-]+:/", path):  # a Path has lost the second slash
+        raise ValueError(f"{path} is a URL, and detfit works on local files. Give a local or mounted path")
+    return path
 
 
 def _as_list(value: object) -> object:
@@ -44,10 +40,11 @@ Count = Annotated[int, Field(ge=1, strict=True)]
 Whole = Annotated[int, Field(ge=0, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=32, le=16384)]
 Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
-Location = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
+Local = Annotated[str, AfterValidator(_local)]
+Location = Annotated[Local, Field(min_length=1), AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
 """Absolute, so that a resume works from any folder; a string, so that checkpoints load with `weights_only`."""
 
 
@@ -83,8 +80,8 @@ _BY_KIND = Discriminator(
 
 
 class SplitPaths(Section):
-    annotations: str | None = None
-    images: str | None = None
+    annotations: Local | None = None
+    images: Local | None = None
 
 
 class Source(Section):
@@ -185,8 +182,8 @@ class RcnnModel(ImageRule):
     mask_channels: Count
     mask_convs: Count
     mask_rois_per_image: Count
-    score_threshold: Share
-    nms_threshold: Share
+    score_threshold: Fraction
+    nms_threshold: Fraction
 
     @property
     def brings_backbone(self) -> bool:
@@ -197,7 +194,7 @@ class TransformersModel(ImageRule):
     kind: Literal["transformers"]
     name: str
     auxiliary_loss: bool
-    score_threshold: Share
+    score_threshold: Fraction
 
     @property
     def brings_backbone(self) -> bool:
@@ -209,13 +206,13 @@ class CustomModel(ImageRule, Target):
 
 
 class Augment(Section):
-    flip: Share
+    flip: Fraction
     flip_pairs: list[tuple[str, str]]
     scale: tuple[Positive, Annotated[float, Field(gt=0, le=8)]]
     crop: Annotated[float, Field(gt=0, le=1)] | None
-    crop_at_object: Share
+    crop_at_object: Fraction
     colour: Annotated[float, Field(ge=0, lt=1)]
-    copy_paste: Share
+    copy_paste: Fraction
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -232,7 +229,7 @@ class Optim(Section):
     weight_decay: NonNegative
     momentum: Annotated[float, Field(ge=0, lt=1)]
     warmup_steps: Whole
-    final_lr_scale: Share
+    final_lr_scale: Fraction
     clip_norm: Positive | None
 
 
@@ -352,7 +349,7 @@ class Config(Section):
     annotations: Placement[Location | None]
     predictions: Placement[Location | None]
     source: Placement[Location | None]
-    threshold: Placement[Share | None]
+    threshold: Placement[Fraction | None]
     output: Placement[Location | None]
 
     @model_validator(mode="after")
@@ -370,8 +367,14 @@ class Config(Section):
         return self
 
     def plain(self) -> dict[str, Any]:
-        """As nested dicts and lists, for YAML and for checkpoints."""
-        return self.model_dump(mode="json")
+        """As nested dicts and lists, without secrets: the form that is printed, stored and sent to loggers."""
+        return hide_secrets(self.model_dump(mode="json"))
+
+    @property
+    def monitor(self) -> str:
+        """The logged name that decides which checkpoint is the best."""
+        name = self.val.monitor or ("segm_ap" if self.model.masks else "bbox_ap")
+        return f"val/{name}" if name.startswith(("bbox_", "segm_", "best_f1")) else name
 
     def kind_of(self, key: str) -> Kind:
         """The innermost mark on the way to a dotted key."""

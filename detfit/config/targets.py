@@ -45,6 +45,12 @@ def instantiate(config: Target, **offered: Any) -> Any:
     return _import(config)(**_nested(config.arguments) | wanted)
 
 
+def instantiate_as(base: type, config: Target) -> Any:
+    if not isinstance(built := instantiate(config), base):
+        raise UserError(f"{config.target} is not a Lightning {base.__name__}. Make it a subclass of one.")
+    return built
+
+
 def _import(config: Target) -> Any:
     try:
         return get_object(config.target)

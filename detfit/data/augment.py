@@ -1,4 +1,4 @@
-"""Augmentation as data: a `View` is drawn first, without touching pixels, and applied later.
+"""Augmentation as data: `TransformParams` are drawn first, without touching pixels, and applied later.
 
 Every rank can therefore work out the size of every image in a step, and pad to the same shape.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms.v2 import functional as F
@@ -21,7 +22,7 @@ from detfit.structures import Instances, Resize, Sample, Size
 
 
 @dataclass(frozen=True)
-class View:
+class TransformParams:
     """Resize to `resized`, crop `size` at (`top`, `left`), flip, then jitter the colours."""
 
     resized: Size
@@ -33,7 +34,7 @@ class View:
     antialias: bool = True
 
     @classmethod
-    def plain(cls, original: Size, resize: Resize) -> "View":
+    def plain(cls, original: Size, resize: Resize) -> "TransformParams":
         return cls(resize.resized(original), resize.resized(original), antialias=resize.antialias)
 
     @classmethod
@@ -45,7 +46,7 @@ class View:
         scale: float,
         config: Augment,
         random: np.random.Generator,
-    ) -> "View":
+    ) -> "TransformParams":
         """`boxes` are the image's objects, as (N, 4) x, y, width, height in the original's pixels."""
         resized = resize.resized(original, scale)
         limit = resize.resized(original) if config.crop is None else (math.ceil(config.crop * resize.size),) * 2
@@ -58,19 +59,13 @@ class View:
             top, left = corner.round().clip(0, np.subtract(resized, size)).astype(int).tolist()
         flip = random.random() < config.flip
         brightness, contrast, saturation = random.uniform(1 - config.colour, 1 + config.colour, 3).tolist()
-        return cls(
-            resized,
-            size,
-            top,
-            left,
-            flip,
-            (brightness, contrast, saturation) if config.colour else None,
-            resize.antialias,
-        )
+        colour = (brightness, contrast, saturation) if config.colour else None
+        return cls(resized, size, top, left, flip, colour, resize.antialias)
 
-    def image(self, image: Tensor) -> Tensor:
-        """Apply to (3, H, W) uint8."""
-        image = self._crop_and_flip(F.resize_image(image, list(self.resized), antialias=self.antialias))
+    def image(self, original: Image.Image) -> Tensor:
+        """(3, H, W) uint8."""
+        image = F.resize_image(F.pil_to_tensor(original), list(self.resized), antialias=self.antialias)
+        image = self._crop_and_flip(image)
         if self.colour is not None:
             brightness, contrast, saturation = self.colour
             image = F.adjust_saturation(F.adjust_contrast(F.adjust_brightness(image, brightness), contrast), saturation)

@@ -44,9 +44,8 @@ class IndexCache:
             about = json.loads(arrays["about"].item())
             if about["key"] == self._key:
                 categories = [DraftCategory(*category) for category in about["categories"]]
-                return Indexed(
-                    _table(Images, arrays), _table(Objects, arrays), categories, Problems(**about["problems"])
-                )
+                problems = Problems(**about["problems"])
+                return Indexed(_table(Images, arrays), _table(Objects, arrays), categories, problems)
         return None
 
     def save(self, indexed: Indexed) -> None:

@@ -44,10 +44,7 @@ def with_user_ids(rows: Iterable[Row], split: Split) -> list[Row]:
     results = []
     for row in rows:
         source = split.source(row["image_id"])
-        ids: dict[str, Any] = {
-            "image_id": split.image_id(row["image_id"]),
-            "category_id": source.category_ids[row["category_id"]],
-        }
+        ids = {"image_id": split.image_id(row["image_id"]), "category_id": source.category_ids[row["category_id"]]}
         results.append(row | ids | ({"source": source.name} if len(split.sources) > 1 else {}))
     return results
 
@@ -89,11 +86,8 @@ def _rle(written: Segmentation, size: Size, where: str) -> Rle:
         rle = checked_rle(given.counts, size)
     elif given is None and all(abs(value) <= 10 * max(size) for part in polygons for value in part):
         parts = [part for part in polygons if len(part) >= 6 and len(part) % 2 == 0]
-        rle = (
-            polygon_rle(parts, size)
-            if parts
-            else coco_mask.frPyObjects({"size": size, "counts": [size[0] * size[1]]}, *size)
-        )
+        empty: Any = {"size": size, "counts": [size[0] * size[1]]}
+        rle = polygon_rle(parts, size) if parts else coco_mask.frPyObjects(empty, *size)
         rle["counts"] = rle["counts"].decode()
     if rle is None:
         raise UserError(

@@ -57,6 +57,13 @@ class Dataset:
             splits[name] = split.relabel(new_labels, sources)
         return replace(self, classes=tuple(names), splits=splits)
 
+    def require_trainable(self, masks: bool) -> None:
+        """The verdict of both `train` and `check`, for a dataset with its validation split held out."""
+        if "train" not in self.splits:
+            raise UserError("The dataset has no training split. Name its annotations with data.train.annotations.")
+        for name in ("train", "val"):
+            self.require_objects(name, masks)
+
     def require_objects(self, name: str, masks: bool) -> None:
         """Refuse a split on which a run would learn or measure nothing."""
         objects = self.splits[name].objects

@@ -48,7 +48,7 @@ def write_shapes(root: Path, train: int, val: int, seed: int = 0, most_objects: 
             picture.save(root / split / file)
             images.append({"id": image_id, "file_name": file, "width": picture.width, "height": picture.height})
             annotations += [
-                item | {"image_id": image_id, "id": len(annotations) + i} for i, item in enumerate(objects, 1)
+                item | {"image_id": image_id, "id": i} for i, item in enumerate(objects, len(annotations) + 1)
             ]
         categories = [{"id": category_id, "name": name} for category_id, name in _CATEGORIES.items()]
         content = {"info": {}, "images": images, "annotations": annotations, "categories": categories}

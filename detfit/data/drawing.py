@@ -26,10 +26,8 @@ class Shape(NamedTuple):
 
 def shapes_of_target(target: Instances) -> list[Shape]:
     masks = [None] * len(target) if target.masks is None else list(target.masks.numpy())
-    return [
-        Shape(box, label, None, mask)
-        for box, label, mask in zip(target.boxes.tolist(), target.labels.tolist(), masks, strict=True)
-    ]
+    objects = zip(target.boxes.tolist(), target.labels.tolist(), masks, strict=True)
+    return [Shape(box, label, None, mask) for box, label, mask in objects]
 
 
 def shapes_of_rows(rows: Iterable[Row], size: Size, scale: float = 1.0) -> Iterable[Shape]:
@@ -51,9 +49,8 @@ def draw(image: Image.Image, shapes: Iterable[Shape], classes: Sequence[str]) ->
         drawn.append(shape._replace(mask=None))
     canvas, font = ImageDraw.Draw(picture), _font(max(10, max(picture.size) // 55))
     for (x1, y1, x2, y2), label, score, _ in reversed(drawn):  # the first, which is the surest, ends up on top
-        canvas.rectangle(
-            (x1, y1, max(x1, x2), max(y1, y2)), outline=_colour(label), width=max(1, max(picture.size) // 400)
-        )
+        thickness = max(1, max(picture.size) // 400)
+        canvas.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=_colour(label), width=thickness)
         caption = " ".join(classes[label].split())[:_LONGEST_CAPTION] + ("" if score is None else f" {score:.2f}")
         corner = (x1 + 1, max(0, y1 - font.size - 2))
         canvas.rectangle(canvas.textbbox(corner, caption, font), fill=_colour(label))
@@ -63,9 +60,8 @@ def draw(image: Image.Image, shapes: Iterable[Shape], classes: Sequence[str]) ->
 
 def contact_sheet(pictures: Sequence[Image.Image], columns: int = 4, gap: int = 6) -> Image.Image:
     width, height = (max(sides) + gap for sides in zip(*(picture.size for picture in pictures), strict=True))
-    sheet = Image.new(
-        "RGB", (min(columns, len(pictures)) * width, math.ceil(len(pictures) / columns) * height), "white"
-    )
+    rows = math.ceil(len(pictures) / columns)
+    sheet = Image.new("RGB", (min(columns, len(pictures)) * width, rows * height), "white")
     for number, picture in enumerate(pictures):
         sheet.paste(picture, (number % columns * width + gap // 2, number // columns * height + gap // 2))
     return sheet
@@ -79,6 +75,6 @@ def _colour(label: int) -> tuple[int, int, int]:
 @cache
 def _font(size: int) -> Any:
     try:
-        return ImageFont.truetype("DejaVuSans.ttf", size)  # has more scripts than Pillow's own
+        return ImageFont.truetype("DejaVuSans.ttf", size)  # Pillow's own font has no accents or other scripts
     except OSError:
         return ImageFont.load_default(size)

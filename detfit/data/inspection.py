@@ -12,12 +12,12 @@ from torchvision.transforms.v2 import functional as F
 
 from detfit.config.schema import Augment
 from detfit.data.augment import flipped_labels
-from detfit.data.batches import TrainingShares
+from detfit.data.batches import TrainingBatches
 from detfit.data.dataset import Dataset, source_image
 from detfit.data.drawing import contact_sheet, draw, shapes_of_target
 from detfit.data.images import UnreadableImageError, decode
 from detfit.data.index import Split
-from detfit.data.plan import Sharing, StepPlan, Timeline
+from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
 from detfit.structures import Resize, Size
 
@@ -65,9 +65,9 @@ def augmented_sheet(dataset: Dataset, augment: Augment, seed: int) -> Image.Imag
     masks = bool(split.objects.has_mask.any())
     reader = SampleReader(split, dataset.apply_exif, masks, flipped_labels(dataset.classes, augment))
     augment = augment if masks else augment.model_copy(update={"copy_paste": 0.0})
-    plan, sharing = StepPlan(split, seed, _SHEET_IMAGES, Timeline(1, 1)), Sharing(1, 1, whole_passes=False)
+    plan, sharding = StepPlan(split, seed, _SHEET_IMAGES, Timeline(1, 1)), Sharding(1, 1, whole_passes=False)
     pictures = []
-    for batch in TrainingShares(reader, plan, sharing, 0, Resize("longest", _SHEET_SIDE), augment, seed)[0].batches:
+    for batch in TrainingBatches(reader, plan, sharding, 0, Resize("longest", _SHEET_SIDE), augment, seed)[0].batches:
         height, width = batch.sizes[0]
         image = F.to_pil_image(batch.images[0, :, :height, :width])
         pictures.append(draw(image, shapes_of_target(batch.targets[0]), dataset.classes))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from detfit.config.schema import Config
 from detfit.data.index import Split
 
 _SHAPES_PER_OCTAVE = 2
@@ -80,9 +81,8 @@ class StepPlan:
         in_full_steps = len(order) - len(order) % self._batch_size
         full, rest = order[:in_full_steps], order[in_full_steps:]
         heights, widths = self._split.images.sizes[full].T
-        steps = full[np.argsort(np.rint(_SHAPES_PER_OCTAVE * np.log2(widths / heights)), kind="stable")].reshape(
-            -1, self._batch_size
-        )
+        shapes = np.rint(_SHAPES_PER_OCTAVE * np.log2(widths / heights))
+        steps = full[np.argsort(shapes, kind="stable")].reshape(-1, self._batch_size)
         return np.concatenate([random.permutation(steps).ravel(), rest])
 
     def _draw(self, source: int, count: int, epoch: int) -> np.ndarray:
@@ -95,7 +95,7 @@ class StepPlan:
 
 
 @dataclass(frozen=True)
-class Sharing:
+class Sharding:
     """How a step's images are dealt to `ranks` ranks, in forward passes of at most `pass_size` images.
 
     With `whole_passes`, the step is cut into passes first, so that the same images share a pass on any rank count.
@@ -105,6 +105,11 @@ class Sharing:
     pass_size: int
     whole_passes: bool
 
+    @classmethod
+    def of(cls, config: Config, ranks: int) -> "Sharding":
+        whole_passes = bool(config.loss_group_size or config.exact)
+        return cls(ranks, config.loss_group_size or config.micro_batch_size, whole_passes)
+
     def passes(self, images: int, rank: int) -> list[range]:
         """The slots within the step that `rank` works on, a range for each pass. An idle rank gets none."""
         unit = self.pass_size if self.whole_passes else 1
@@ -112,5 +117,5 @@ class Sharing:
         start, stop = (min(images, (r * each + min(r, extra)) * unit) for r in (rank, rank + 1))
         return [range(first, min(first + self.pass_size, stop)) for first in range(start, stop, self.pass_size)]
 
-    def shares(self, images: int) -> list[int]:
+    def images_by_rank(self, images: int) -> list[int]:
         return [sum(map(len, self.passes(images, rank))) for rank in range(self.ranks)]

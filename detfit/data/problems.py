@@ -29,7 +29,7 @@ MESSAGES = {
     "writes them, set data.crowd_as_objects=true",
     "absent_split": "declared splits do not exist, and were left out",
     "unused_file": "annotation files belong to no split, and were not read. Name one with data.train.annotations",
-    "legacy_encoding": "files are not UTF-8, and were read as Windows-1252",
+    "legacy_encoding": "files are not Unicode, so their encoding was guessed. If names look wrong, save as UTF-8",
     "leaked_image": "images, or their source images, are in training and also in validation or test",
 }
 

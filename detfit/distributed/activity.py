@@ -1,47 +1,32 @@
-"""What this process is doing. The main thread writes it, and the watchdog's threads read it."""
+"""What a rank is doing. Its main thread writes this, and the watchdog's threads read it."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-WAITING = "waiting for other ranks"
-
 
 class Activity:
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self.phase = "set-up"
         self.step = 0
         self.progress = 0  # goes up whenever something gets done
         self.collectives = 0  # entered so far; the rank with the fewest is the one that the others wait for
-        self.patient = False
+        self.long_call = False
         self.stop_signal = 0
         self.seconds: dict[str, float] = defaultdict(float)  # by phase
         self._since = time.perf_counter()
 
-    def enter(self, phase: str, patient: bool = False) -> None:
-        """Note progress. A `patient` phase is one long call, in which using the CPU or writing counts as progress."""
+    def enter(self, phase: str, long_call: bool = False) -> None:
+        """Note progress. In a `long_call`, which cannot do so itself, using the CPU or writing counts as progress."""
         now = time.perf_counter()
         self.seconds[self.phase] += now - self._since
-        self.phase, self.patient, self._since = phase, patient, now
+        self.phase, self.long_call, self._since = phase, long_call, now
         self.progress += 1
 
     @contextmanager
-    def during(self, phase: str, patient: bool = False) -> Iterator[None]:
-        before = self.phase, self.patient
-        self.enter(phase, patient)
+    def during(self, phase: str, long_call: bool = False) -> Iterator[None]:
+        before = self.phase, self.long_call
+        self.enter(phase, long_call)
         yield
         self.enter(*before)
-
-    @contextmanager
-    def collective(self, phase: str = WAITING) -> Iterator[None]:
-        """Wraps a collective together with the host read after it: NCCL returns at once and blocks only there."""
-        self.collectives += 1
-        with self.during(phase):
-            yield
-
-
-activity = Activity()

@@ -1,4 +1,4 @@
-"""Running as one rank of a job that torchrun or SLURM started. With no launcher of ours, every rank keeps watch."""
+"""Running as one rank of a job that torchrun or SLURM started. With no launcher of ours, the ranks keep watch."""
 
 import os
 import socket
@@ -14,12 +14,11 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from detfit.distributed.activity import activity
 from detfit.distributed.collectives import NO_TIMEOUT
 from detfit.distributed.launch import threads_for_each
-from detfit.distributed.rank import Seat, as_failure, claim_failure, recorded_failure, seated
+from detfit.distributed.rank import RankContext, as_failure, claim_failure, connected, recorded_failure
 from detfit.distributed.topology import Launcher, Topology
-from detfit.distributed.watchdog import Watchdog
+from detfit.distributed.watchdog import Hang, Watchdog
 from detfit.errors import DetfitError, StoppedError
 from detfit.messages import listing
 
@@ -28,32 +27,34 @@ _POLL_SECONDS = 0.05
 _LEAST_ARRIVAL_SECONDS = 10
 
 
-def run_as_rank(work: Callable[[Seat, Watchdog], T], topology: Topology, hang_seconds: float) -> T:
+def run_as_rank(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_seconds: float) -> T:
     """Run `work` in this process. Of several failing ranks, the first reports and the others only say that they end."""
-    assert topology.launcher is not None
-    seat = Seat(topology, topology.launcher.rank)
+    launcher = topology.launcher
+    assert launcher is not None
+    context = RankContext(topology, launcher.rank, launcher.local_rank, launcher.node)
     torch.set_num_threads(threads_for_each(topology.local_ranks))
-    activity.reset()
-    store, group_store = _meet(topology.launcher, topology.ranks, max(hang_seconds, _LEAST_ARRIVAL_SECONDS))
+    store, group_store = _meet(launcher, topology.ranks, max(hang_seconds, _LEAST_ARRIVAL_SECONDS))
 
-    def end_job(account: str) -> None:
-        if claim_failure(store, DetfitError(account)) is not False:
-            print(f"error: {account}", file=sys.stderr, flush=True)
-        _kill_frozen_neighbours(watchdog)
+    def end_job(hang: Hang) -> None:
+        if claim_failure(store, DetfitError(hang.message)) is not False:
+            print(f"error: {hang.message}", file=sys.stderr, flush=True)
+        _kill_frozen_neighbours(hang)
         os._exit(1)
 
-    watchdog = Watchdog(store, topology.ranks, hang_seconds, seat.rank.number, end_job)
+    watchdog = Watchdog(store, topology.ranks, hang_seconds, end_job, context.rank, context.activity)
     try:
-        with watchdog, seated(seat, group_store):
-            return work(seat, watchdog)
-    except StoppedError:
+        with watchdog, connected(context, group_store):
+            return work(context, watchdog)
+    except StoppedError as stop:
+        if context.rank:
+            stop.args = ()  # rank 0 says it for all
         raise
     except Exception as error:
-        failure = as_failure(error, seat)
+        failure = as_failure(error, context.rank)
         first = claim_failure(store, failure)
         if first or (first is None and "Connection" not in str(error)):
             raise failure from None
-        echo = DetfitError(f"Rank {seat.rank.number} ends because another rank failed.")
+        echo = DetfitError(f"Rank {context.rank} ends because another rank failed.")
         echo.exit_code = failure.exit_code
         if first is False:
             with suppress(dist.DistError):
@@ -64,20 +65,16 @@ def run_as_rank(work: Callable[[Seat, Watchdog], T], topology: Topology, hang_se
 
 def _meet(launcher: Launcher, ranks: int, seconds: float) -> tuple[dist.Store, dist.Store]:
     """Two connections to a part of the launcher's store that no earlier attempt of this job has used."""
-    hosts = launcher.rank.number == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosts = launcher.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     advice = f"Check that {launcher.name} starts all {ranks} ranks (in an sbatch script, put srun before the command)"
     try:
         timeout = timedelta(seconds=seconds)
         store = dist.TCPStore(launcher.host, launcher.port, is_master=hosts, wait_for_workers=False, timeout=timeout)
-        token = (
-            _invite(store, ranks, seconds, advice)
-            if launcher.rank.number == 0
-            else _answer(store, launcher.rank.number)
-        )
+        token = _answer(store, launcher.rank) if launcher.rank else _invite(store, ranks, seconds, advice)
         group_store = dist.TCPStore(launcher.host, launcher.port, timeout=timeout)
     except dist.DistError as error:
         raise DetfitError(
-            f"Rank {launcher.rank.number} could not meet rank 0 at {launcher.host}:{launcher.port}: "
+            f"Rank {launcher.rank} could not meet rank 0 at {launcher.host}:{launcher.port}: "
             f"{str(error).splitlines()[0]}. {advice}, and that the port is free and open."
         ) from None
     for connection in (store, group_store):
@@ -110,11 +107,10 @@ def _answer(store: dist.Store, rank: int) -> str:
     return token
 
 
-def _kill_frozen_neighbours(watchdog: Watchdog) -> None:
+def _kill_frozen_neighbours(hang: Hang) -> None:
     """A stopped rank ignores the launcher's SIGTERM, and would hold the job open."""
-    for view in watchdog.views:
-        if view.beat and view.beat.host == socket.gethostname():
-            with suppress(psutil.Error):
-                process = psutil.Process(view.beat.pid)
-                if abs(process.create_time() - view.beat.created) < 1 and process.status() == psutil.STATUS_STOPPED:
-                    process.kill()
+    for beat in (beat for beat in hang.culprits if beat.host == socket.gethostname()):
+        with suppress(psutil.Error):
+            process = psutil.Process(beat.pid)
+            if abs(process.create_time() - beat.created) < 1 and process.status() == psutil.STATUS_STOPPED:
+                process.kill()

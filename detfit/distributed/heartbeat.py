@@ -10,7 +10,7 @@ import traceback
 import msgspec
 import psutil
 
-from detfit.distributed.activity import activity
+from detfit.distributed.activity import Activity
 
 INTERVAL_SECONDS = 0.25
 _STACK_AFTER_SECONDS = 0.5
@@ -20,46 +20,42 @@ _BUSY_CPU_SHARE = 0.1
 _BUSY_BYTES_PER_SECOND = 20_000
 
 
-class Beat(msgspec.Struct):
+class Heartbeat(msgspec.Struct):
     count: int
     progress: int
     collectives: int
     step: int
     phase: str
-    stop_signal: int
     stack: str
     host: str
     pid: int
     created: float  # with the pid, identifies the process
 
 
-class Pulse:
-    """Makes this process's beats."""
-
-    def __init__(self) -> None:
-        self._process = psutil.Process()
+class HeartbeatSource:
+    def __init__(self, activity: Activity) -> None:
+        self.activity, self._process = activity, psutil.Process()
         self._count = self._busy_windows = 0
         self._seen = (-1, time.monotonic())
         self._usage = self._measure()
 
-    def beat(self) -> Beat:
+    def next(self) -> Heartbeat:
         self._count += 1
-        now = time.monotonic()
+        now, activity = time.monotonic(), self.activity
         if now - self._usage[0] >= _BUSY_WINDOW_SECONDS:
             before, self._usage = self._usage, self._measure()
             seconds, cpu, written = (new - old for new, old in zip(self._usage, before, strict=True))
             busy = cpu > _BUSY_CPU_SHARE * seconds or written > _BUSY_BYTES_PER_SECOND * seconds
-            self._busy_windows += activity.patient and busy
+            self._busy_windows += activity.long_call and busy
         progress = activity.progress + self._busy_windows
         if progress != self._seen[0]:
             self._seen = (progress, now)
-        return Beat(
+        return Heartbeat(
             count=self._count,
             progress=progress,
             collectives=activity.collectives,
             step=activity.step,
             phase=activity.phase,
-            stop_signal=activity.stop_signal,
             stack=_main_stack() if now - self._seen[1] > _STACK_AFTER_SECONDS else "",
             host=socket.gethostname(),
             pid=os.getpid(),

@@ -23,11 +23,10 @@ import torch
 import torch.distributed as dist
 
 from detfit.distributed import signals
-from detfit.distributed.activity import activity
 from detfit.distributed.collectives import NO_TIMEOUT
-from detfit.distributed.rank import Seat, as_failure, claim_failure, recorded_failure, seated
-from detfit.distributed.topology import Rank, Topology
-from detfit.distributed.watchdog import Watchdog
+from detfit.distributed.rank import RankContext, as_failure, claim_failure, connected, recorded_failure
+from detfit.distributed.topology import Topology
+from detfit.distributed.watchdog import Hang, Watchdog
 from detfit.errors import DetfitError, StoppedError
 
 T = TypeVar("T")
@@ -53,7 +52,7 @@ def threads_for_each(local_ranks: int) -> int:
     return threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // local_ranks)
 
 
-def launch(work: Callable[[Seat], T], topology: Topology, hang_seconds: float) -> T:
+def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: float) -> T:
     """Run `work` on every rank, and return rank 0's result or raise the job's first failure. No rank outlives this."""
     listener = socket.create_server((_LOOPBACK, 0), backlog=1024)
     port = listener.getsockname()[1]
@@ -74,7 +73,7 @@ def launch(work: Callable[[Seat], T], topology: Topology, hang_seconds: float) -
         with signals.handled_by(pass_on):
             # Blocked, a signal waits until every rank exists to be told.
             with signals.blocked(), _main_module_hidden():
-                ranks.extend(_RankProcess(Seat(topology, Rank(n, n, node=0)), port) for n in range(topology.ranks))
+                ranks.extend(_RankProcess(RankContext(topology, n, n, node=0), port) for n in range(topology.ranks))
             # Threads, the store's among them, start only after the last fork.
             store = dist.TCPStore(
                 _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -91,28 +90,28 @@ def launch(work: Callable[[Seat], T], topology: Topology, hang_seconds: float) -
 
 
 class _RankProcess:
-    def __init__(self, seat: Seat, port: int) -> None:
-        context: Any = multiprocessing.get_context("fork" if _threads_before_forking else "spawn")
-        self._pipe, far_end = context.Pipe()
+    def __init__(self, context: RankContext, port: int) -> None:
+        processes: Any = multiprocessing.get_context("fork" if _threads_before_forking else "spawn")
+        self._pipe, far_end = processes.Pipe()
         self._results: list[Any] = []
-        arguments = (seat, far_end, port, os.getpid(), threads_for_each(seat.topology.local_ranks))
-        self.process = context.Process(target=_rank_main, args=arguments, name=f"Rank {seat.rank.number}")
+        arguments = (context, far_end, port, os.getpid(), threads_for_each(context.topology.local_ranks))
+        self.process = processes.Process(target=_rank_main, args=arguments, name=f"Rank {context.rank}")
         self.process.start()
         far_end.close()
 
     def hand_over(self, payload: bytes) -> None:
         """From a thread, because a rank reads only after its imports, and may die or freeze before."""
 
-        def converse(unsent: list[bytes]) -> None:
+        def exchange(unsent: list[bytes]) -> None:
             with suppress(EOFError, OSError):
                 self._pipe.send_bytes(unsent.pop())
                 self._results.append(self._pipe.recv())
 
-        self._conversation = threading.Thread(target=converse, args=([payload],), daemon=True)
-        self._conversation.start()
+        self._thread = threading.Thread(target=exchange, args=([payload],), daemon=True)
+        self._thread.start()
 
     def result(self) -> Any:
-        self._conversation.join(timeout=10)
+        self._thread.join(timeout=10)
         return self._results[0]
 
     def signal(self, number: int) -> None:
@@ -125,12 +124,12 @@ class _RankProcess:
 
 
 def _supervise(processes: Sequence[BaseProcess], store: dist.Store, hang_seconds: float) -> None:
-    hangs: list[str] = []
-    with Watchdog(store, len(processes), hang_seconds, rank=None, on_hang=hangs.append):
+    hangs: list[Hang] = []
+    with Watchdog(store, len(processes), hang_seconds, hangs.append):
         while not hangs and None in (codes := [process.exitcode for process in processes]) and not any(codes):
             wait([process.sentinel for process in processes if process.exitcode is None], timeout=0.1)
     if hangs:
-        raise DetfitError(hangs[0])
+        raise DetfitError(hangs[0].message)
     # A rank that was killed makes the others fail with broken connections, and is the real cause.
     for process in processes:
         if (code := process.exitcode or 0) < 0:
@@ -144,24 +143,26 @@ def _supervise(processes: Sequence[BaseProcess], store: dist.Store, hang_seconds
         raise recorded_failure(store) or DetfitError("A rank failed, and could not say why.")
 
 
-def _rank_main(seat: Seat, pipe: Connection, port: int, launcher_pid: int, threads: int) -> None:
+def _rank_main(context: RankContext, pipe: Connection, port: int, launcher_pid: int, threads: int) -> None:
     signals.die_with(launcher_pid)
-    for number in signals.STOP_SIGNALS:  # for the moments before and after `seated`, when there is nothing to save
+    for number in signals.STOP_SIGNALS:  # for the moments before and after `connected`, when there is nothing to save
         signal.signal(number, lambda *_: None)
     torch.set_num_threads(threads)
-    activity.reset()
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # A store client serves one call at a time, and the process group's calls can block.
     store, group_store = (dist.TCPStore(_LOOPBACK, port, timeout=NO_TIMEOUT) for _ in range(2))
     code = 0
     try:
-        with Watchdog(store, seat.topology.ranks, 0, seat.rank.number, on_hang=None), seated(seat, group_store):
-            with activity.during("set-up", patient=True):
+        with (
+            Watchdog(store, context.topology.ranks, 0, None, context.rank, context.activity),
+            connected(context, group_store),
+        ):
+            with context.activity.during("set-up", long_call=True):
                 work = pickle.loads(pipe.recv_bytes())
-            pipe.send(work(seat))
+            pipe.send(work(context))
     except BaseException as error:
-        claim_failure(store, as_failure(error, seat))
+        claim_failure(store, as_failure(error, context.rank))
         code = _FAILED
     with suppress(OSError, ValueError):
         sys.stdout.flush()

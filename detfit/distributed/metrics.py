@@ -39,13 +39,10 @@ def take() -> list[Entry]:
 
 def to_host(collections: Sequence[list[Entry]]) -> list[list[Entry]]:
     """Replace tensors with floats, in one read from the GPU."""
-    on_gpu = [
-        value for entries in collections for _, value, _ in entries if isinstance(value, Tensor) and not value.is_cpu
-    ]
+    tensors = [value for entries in collections for _, value, _ in entries if isinstance(value, Tensor)]
+    on_gpu = [tensor for tensor in tensors if not tensor.is_cpu]
     read = dict(zip(map(id, on_gpu), torch.stack(on_gpu).tolist(), strict=True)) if on_gpu else {}
-    return [
-        [(name, float(read.get(id(value), value)), count) for name, value, count in entries] for entries in collections
-    ]
+    return [[(name, float(read.get(id(value), value)), count) for name, value, count in own] for own in collections]
 
 
 def merge(collections: Iterable[list[Entry]]) -> dict[str, float]:

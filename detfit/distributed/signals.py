@@ -48,7 +48,7 @@ def noticed_by(note: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """A process started in here is deaf to the stop signals from its first instruction, until it calls `unblock`.
+    """A process started in here ignores the stop signals from its first instruction, until it calls `unblock`.
 
     Schedulers signal whole process groups. A loader worker that died of it would make its rank raise before it can
     save, so workers never unblock.

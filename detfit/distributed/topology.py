@@ -11,20 +11,13 @@ from detfit.errors import UserError
 
 
 @dataclass(frozen=True)
-class Rank:
-    """One process of the job."""
-
-    number: int
-    local_number: int
-    node: int
-
-
-@dataclass(frozen=True)
 class Launcher:
     """torchrun or srun, which started this process as one rank."""
 
     name: str
-    rank: Rank
+    rank: int
+    local_rank: int
+    node: int
     host: str
     port: int
 
@@ -37,10 +30,6 @@ class Topology:
     gpus: tuple[int, ...]  # this node's, by local rank; empty on a CPU
     launcher: Launcher | None = None
 
-    def device(self, rank: Rank) -> torch.device:
-        # SLURM can show each task its own GPU only.
-        return torch.device("cuda", self.gpus[rank.local_number % len(self.gpus)]) if self.gpus else torch.device("cpu")
-
 
 def find_topology(config: Trainer) -> Topology:
     """Never lets a launcher's processes train apart from each other, or a rank wait for one that was not started."""
@@ -51,9 +40,8 @@ def find_topology(config: Trainer) -> Topology:
             f"trainer.accelerator={config.accelerator}, but no GPU is visible. Check the driver, or use cpu."
         )
     listed = config.devices if isinstance(config.devices, list) else None
-    asked = (
-        len(listed) if listed else config.devices if isinstance(config.devices, int) and config.devices > 0 else None
-    )
+    count = config.devices if isinstance(config.devices, int) and config.devices > 0 else None
+    asked = len(listed) if listed else count
 
     launcher, ranks, local_ranks, nodes = _launched() or (None, 1, 1, 1)
     if launcher is None:
@@ -89,25 +77,23 @@ def _launched() -> tuple[Launcher, int, int, int] | None:
                 return None
             number = int(env["RANK"])
             local_ranks = int(env.get("LOCAL_WORLD_SIZE", ranks))
-            rank = Rank(number, int(env.get("LOCAL_RANK", number)), int(env.get("GROUP_RANK", number // local_ranks)))
+            place = number, int(env.get("LOCAL_RANK", number)), int(env.get("GROUP_RANK", number // local_ranks))
             nodes = int(env.get("GROUP_WORLD_SIZE", -(-ranks // local_ranks)))
-            return Launcher("torchrun", rank, env["MASTER_ADDR"], int(env["MASTER_PORT"])), ranks, local_ranks, nodes
+            return Launcher("torchrun", *place, env["MASTER_ADDR"], int(env["MASTER_PORT"])), ranks, local_ranks, nodes
         # In an interactive allocation the variables describe tasks that nobody has started.
         if (
             "SLURM_PROCID" in env
             and int(env.get("SLURM_NTASKS", 1)) > 1
             and env.get("SLURM_JOB_NAME") not in ("bash", "interactive")
         ):
-            ranks, nodes = (
-                int(env["SLURM_NTASKS"]),
-                int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1")),
-            )
-            rank = Rank(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), int(env.get("SLURM_NODEID", 0)))
+            ranks = int(env["SLURM_NTASKS"])
+            nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1"))
+            place = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), int(env.get("SLURM_NODEID", 0))
             node_list = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
             host = env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(node_list)
             port = int(env.get("MASTER_PORT") or 15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000)  # as in Lightning
-            local_ranks = max(-(-ranks // nodes), rank.local_number + 1)
-            return Launcher("SLURM", rank, host, port), ranks, local_ranks, nodes
+            local_ranks = max(-(-ranks // nodes), place[1] + 1)
+            return Launcher("SLURM", *place, host, port), ranks, local_ranks, nodes
     except (KeyError, ValueError) as error:
         raise UserError(
             f"The launcher's environment is incomplete or wrong ({error}). Start the job with torchrun or srun, or "

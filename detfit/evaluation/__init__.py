@@ -1,1 +1,1 @@
-"""Predictions -> COCO rows -> figures. Pure functions."""
+"""Predictions -> COCO rows -> metrics. Pure functions."""

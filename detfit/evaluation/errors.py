@@ -38,21 +38,15 @@ def find_errors(truth: Sequence[Row], predictions: Sequence[Row], images: Sequen
     truths, found = by_image(truth), by_image(predictions)
     verdicts = {image: _match(truths[image], found[image], same_class=True) for image in images}
     objects = {image: sum(not row["iscrowd"] for row in truths[image]) for image in images}
-    ranked = sorted(
-        ((row["score"], hit is not None) for pairs in verdicts.values() for row, hit in pairs), reverse=True
-    )
+    judged = [(row["score"], hit is not None) for pairs in verdicts.values() for row, hit in pairs]
+    ranked = sorted(judged, reverse=True)
     scores, hits = np.array([score for score, _ in ranked]), np.cumsum([hit for _, hit in ranked])
     threshold, precision, recall = None, 0.0, 0.0
     if hits.any():
         f1 = 2 * hits / (np.arange(1, len(hits) + 1) + sum(objects.values()))
-        best = int(
-            np.where(np.diff(scores, append=-np.inf) < 0, f1, 0).argmax()
-        )  # a threshold cannot part equal scores
-        threshold, precision, recall = (
-            float(scores[best]),
-            float(hits[best] / (best + 1)),
-            float(hits[best] / sum(objects.values())),
-        )
+        best = int(np.where(np.diff(scores, append=-np.inf) < 0, f1, 0).argmax())  # equal scores stay together
+        threshold, precision = float(scores[best]), float(hits[best] / (best + 1))
+        recall = float(hits[best] / sum(objects.values()))
 
     least = np.inf if threshold is None else threshold
     confusion: Counter[tuple[int, int]] = Counter()
@@ -61,15 +55,11 @@ def find_errors(truth: Sequence[Row], predictions: Sequence[Row], images: Sequen
         sure = [hit is not None for row, hit in verdicts[image] if row["score"] >= least]
         mistakes[image] = objects[image] - sum(sure), len(sure) - sum(sure)
         pairs = _match(truths[image], [row for row in found[image] if row["score"] >= least], same_class=False)
-        confusion.update(
-            (NOTHING if hit is None else truths[image][hit]["category_id"], row["category_id"]) for row, hit in pairs
-        )
+        labels = [row["category_id"] for row in truths[image]]
+        confusion.update((NOTHING if hit is None else labels[hit], row["category_id"]) for row, hit in pairs)
         taken = {hit for _, hit in pairs}
-        confusion.update(
-            (row["category_id"], NOTHING)
-            for n, row in enumerate(truths[image])
-            if n not in taken and not row["iscrowd"]
-        )
+        missed = [n for n, row in enumerate(truths[image]) if n not in taken and not row["iscrowd"]]
+        confusion.update((labels[n], NOTHING) for n in missed)
     return Errors(threshold, precision, recall, confusion, mistakes)
 
 
@@ -82,9 +72,8 @@ def _match(truth: list[Row], found: list[Row], same_class: bool) -> list[tuple[R
     if not truth or not found:
         return [(row, None) for row in found]
     crowd = np.array([row["iscrowd"] for row in truth], np.uint8)
-    overlaps = coco_mask.iou(
-        np.array([box_of(row) for row in found], float), np.array([row["bbox"] for row in truth], float), crowd
-    )
+    found_boxes = np.array([box_of(row) for row in found], float)
+    overlaps = coco_mask.iou(found_boxes, np.array([row["bbox"] for row in truth], float), crowd)
     if same_class:
         overlaps *= np.equal.outer([row["category_id"] for row in found], [row["category_id"] for row in truth])
     pairs: list[tuple[Row, int | None]] = []

@@ -1,4 +1,4 @@
-"""The COCO figures, from hotcoco or pycocotools."""
+"""The COCO metrics, from hotcoco or pycocotools."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ from detfit.structures import Row, Size
 
 Engine = Literal["hotcoco", "pycocotools"]
 
-FIGURES = (
+METRIC_NAMES = (
     "ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large",
     "ar1", "ar10", "ar100", "ar_small", "ar_medium", "ar_large",
 )  # fmt: skip
@@ -33,9 +33,9 @@ class Truth:
 
 @dataclass(frozen=True)
 class Scores:
-    """One kind's figures, each 0..1, or None where there is no truth to score against."""
+    """One kind's metrics, each 0..1, or None where there is no truth to score against."""
 
-    figures: dict[str, float | None]
+    metrics: dict[str, float | None]
     ap_by_class: dict[str, float | None]
     precision_at_iou50: dict[str, list[float]]  # by class, at 101 recalls from 0 to 1
 
@@ -55,7 +55,7 @@ def score(truth: Truth, predictions: Sequence[Row], kind: str, images: Collectio
     ]
     by_class = {name: precision[:, :, label, 0, -1] for label, name in enumerate(truth.classes)}
     return Scores(
-        figures=dict(zip(FIGURES, map(_mean, values), strict=True)),
+        metrics=dict(zip(METRIC_NAMES, map(_mean, values), strict=True)),
         ap_by_class={name: _mean(curves) for name, curves in by_class.items()},
         precision_at_iou50={name: curves[0].tolist() for name, curves in by_class.items() if curves[0, 0] >= 0},
     )

@@ -40,9 +40,8 @@ def feature_maps(backbone: nn.Module, pixels: Tensor) -> list[Tensor]:
 def check_backbone(backbone: Any) -> None:
     """Run a backbone once, and raise `UserError` unless it returns what it declares."""
     name = type(backbone).__name__
-    missing = [
-        key for key in ("channels", "strides", "mean", "std") if not isinstance(getattr(backbone, key, None), Sequence)
-    ]
+    required = ("channels", "strides", "mean", "std")
+    missing = [key for key in required if not isinstance(getattr(backbone, key, None), Sequence)]
     if not isinstance(backbone, nn.Module) or missing:
         raise UserError(
             f"The backbone {name} must be an nn.Module that declares {listing(missing) or 'its maps'}, as lists."
@@ -64,9 +63,8 @@ def check_backbone(backbone: Any) -> None:
     with torch.no_grad():
         maps = feature_maps(backbone.eval(), torch.zeros(1, 3, height, width))
     backbone.train(was_training)
-    expected = [
-        (1, count, -(-height // stride), -(-width // stride)) for count, stride in zip(channels, strides, strict=True)
-    ]
+    levels = zip(channels, strides, strict=True)
+    expected = [(1, count, -(-height // stride), -(-width // stride)) for count, stride in levels]
     returned = [tuple(item.shape) if isinstance(item, Tensor) else type(item).__name__ for item in maps]
     if returned != expected:
         raise UserError(

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,19 +13,19 @@ from detfit.config.checking import DATA_PARALLEL_REFUSAL
 from detfit.config.schema import Config, CustomBackbone, CustomModel, RcnnModel, TimmBackbone, TransformersModel
 from detfit.config.targets import accepts, add_to_import_path, instantiate
 from detfit.errors import UserError, first_line
-from detfit.messages import logger
+from detfit.messages import listing, logger
 from detfit.models.backbones import check_backbone
 from detfit.models.detector import Detector
-from detfit.models.norms import settle_norms
-from detfit.models.pretrained import load_matching, named_as_in
-from detfit.models.rcnn.coco_weights import COCO_CLASSES, coco_weights
+from detfit.models.norms import settle_norms, untrained_batch_norms
+from detfit.models.pretrained import load_matching, named_as_in, read_tensor_file, state_dict_in
+from detfit.models.rcnn.coco_weights import COCO_CLASSES, download_coco_weights
 from detfit.models.rcnn.model import Rcnn
 from detfit.models.timm_backbones import timm_backbone
 from detfit.structures import Resize
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """What building a model needs besides the config. Checkpoints store it, so they open without a dataset or a hub."""
 
     classes: list[str]
@@ -53,25 +54,26 @@ def pretrained_classes(config: Config, network: dict[str, Any] | None) -> list[s
     return network["classes"] if network else None
 
 
-def build_detector(config: Config, blueprint: Blueprint, initial: InitialWeights | None = None) -> Detector:
+def build_detector(config: Config, spec: ModelSpec, initial: InitialWeights | None = None) -> Detector:
     """A model to start a run with: seeded, and filled from `initial` or else with the weights that the config names."""
-    initial = initial or _pretrained_detector(config, blueprint)
+    initial = initial or _pretrained_detector(config, spec)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = _construct(
-            config, blueprint, pretrained=not (initial and any("backbone." in n for n in initial.tensors))
-        )
+        model = _construct(config, spec, pretrained=not (initial and any("backbone." in n for n in initial.tensors)))
         tensors = named_as_in(model, initial.tensors) if initial else {}
+        replaced = untrained_batch_norms(model, tensors)
         settle_norms(model, tensors)
     if initial is not None:
-        report = load_matching(model, tensors, blueprint.classes, initial.classes, initial.origin)
+        report = load_matching(model, tensors, spec.classes, initial.classes, initial.origin)
         logger.info(f"{initial.origin}: {report}")
+    if replaced:
+        logger.warning(f"Untrained BatchNorm depends on the rank count, so GroupNorm replaces {listing(replaced, 3)}.")
     return model
 
 
-def rebuild_detector(config: Config, blueprint: Blueprint, weights: Mapping[str, Tensor]) -> Detector:
+def rebuild_detector(config: Config, spec: ModelSpec, weights: Mapping[str, Tensor]) -> Detector:
     """The model that `weights` came from. Nothing is downloaded."""
-    model = _construct(config, blueprint, pretrained=False)
+    model = _construct(config, spec, pretrained=False)
     settle_norms(model, weights)
     try:
         model.load_state_dict(weights)
@@ -83,9 +85,9 @@ def rebuild_detector(config: Config, blueprint: Blueprint, weights: Mapping[str,
     return model
 
 
-def resize_for(config: Config, blueprint: Blueprint, pad_multiple: int = 1) -> Resize:
+def resize_for(config: Config, spec: ModelSpec, pad_multiple: int = 1) -> Resize:
     """A hub model's own rule and size apply where the config has none."""
-    own = blueprint.network or {}
+    own = spec.network or {}
     size = config.image_size or config.model.default_size or own["size"]
     return Resize(config.model.resize or own["resize"], size, pad_multiple, own.get("antialias", True))
 
@@ -112,28 +114,27 @@ def checkpoint_activations(model: Detector) -> None:
         part.gradient_checkpointing_enable({"use_reentrant": False})
 
 
-def _pretrained_detector(config: Config, blueprint: Blueprint) -> InitialWeights | None:
-    model, classes = config.model, pretrained_classes(config, blueprint.network)
+def _pretrained_detector(config: Config, spec: ModelSpec) -> InitialWeights | None:
+    model, classes = config.model, pretrained_classes(config, spec.network)
     if isinstance(model, TransformersModel):
-        return InitialWeights(
-            model.name, _transformers("loading").pretrained_weights(model, blueprint.network), classes
-        )
+        return InitialWeights(model.name, _transformers("loading").pretrained_weights(model, spec.network), classes)
+    if isinstance(model, RcnnModel) and model.weights:
+        path = Path(model.weights)
+        return InitialWeights(model.weights, state_dict_in(read_tensor_file(path), path), classes)
     if isinstance(model, RcnnModel) and model.coco:
-        return InitialWeights(model.weights or "torchvision's COCO weights", coco_weights(model), classes)
+        return InitialWeights("torchvision's COCO weights", download_coco_weights(model.masks), classes)
     return None
 
 
-def _construct(config: Config, blueprint: Blueprint, pretrained: bool) -> Detector:
-    settings, classes, most = config.model, blueprint.classes, blueprint.max_detections
+def _construct(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
+    settings, classes, most = config.model, spec.classes, spec.max_detections
     backbone = _backbone(config, pretrained) if takes_backbone(config) else None
     if isinstance(settings, RcnnModel):
-        return Rcnn(
-            timm_backbone("resnet50", False, None) if backbone is None else backbone, len(classes), most, settings
-        )
+        backbone = timm_backbone("resnet50", False, None) if backbone is None else backbone
+        return Rcnn(backbone, len(classes), most, settings)
     if isinstance(settings, TransformersModel):
-        return _transformers("adapter").TransformersDetector(
-            settings, blueprint.network, classes, most, blueprint.objects_per_image
-        )
+        adapter = _transformers("adapter").TransformersDetector
+        return adapter(settings, spec.network, classes, most, spec.objects_per_image)
     offered = {"classes": classes, "num_classes": len(classes), "max_detections": most, "masks": settings.masks}
     model = instantiate(settings, backbone=backbone, **offered, **({} if pretrained else {"pretrained": False}))
     _refuse_data_parallel(model)

@@ -8,20 +8,15 @@ import torch
 import torch.distributed as dist
 
 from detfit.errors import UserError
-from detfit.messages import listing
+from detfit.messages import listing, logger
 from detfit.models.detector import BATCH_NORMS, Detector
+from detfit.models.norms import untrained_batch_norms
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures import Batch, Instances, Resize
 
 _COLLECTIVES = (
-    "all_reduce",
-    "all_gather",
-    "all_gather_object",
-    "all_gather_into_tensor",
-    "broadcast",
-    "reduce",
-    "barrier",
-)
+    "all_reduce", "all_gather", "all_gather_object", "all_gather_into_tensor", "broadcast", "reduce", "barrier",
+)  # fmt: skip
 _BATCHES = {"objects": [2, 1], "no objects": [0, 0], "an empty and a full image": [0, 3]}
 
 
@@ -35,13 +30,10 @@ def check_detector(model: Detector, num_classes: int, masks: bool = False, image
         raise UserError(f"{type(model).__name__} is not a subclass of detfit.Detector.")
     device, was_training = next(model.parameters()).device, model.training
     resize = Resize("longest", image_size, model.pad_multiple)
-    batches = {
-        name: synthetic_batch(counts, resize, num_classes, masks).to(device) for name, counts in _BATCHES.items()
-    }
+    batches = {name: synthetic_batch(n, resize, num_classes, masks).to(device) for name, n in _BATCHES.items()}
     try:
         with _collectives_forbidden():
-            if any(isinstance(module, BATCH_NORMS) and module.training for module in model.train().modules()):
-                raise UserError("The model trains a BatchNorm, which ties an image's loss to its rank. Use GroupNorm.")
+            _check_norms(model.train())
             keys = {name: _check_losses(model, batch, name) for name, batch in batches.items()}
             if len(set(map(frozenset, keys.values()))) > 1:
                 raise UserError(f"losses() must return the same keys for every batch, but returned {keys}.")
@@ -49,13 +41,24 @@ def check_detector(model: Detector, num_classes: int, masks: bool = False, image
                 with torch.no_grad():
                     found = model.eval().predict(batch)
                 if len(found) != len(batch):
-                    raise UserError(
-                        f"predict() returned {len(found)} results for {len(batch)} images. Return one for each."
-                    )
+                    raise UserError(f"predict() gave {len(found)} results for {len(batch)} images. Give one for each.")
                 for instances in found:
                     _check_prediction(instances, num_classes, masks, device)
     finally:
         model.train(was_training).zero_grad()
+
+
+def _check_norms(model: Detector) -> None:
+    norms = {name: module for name, module in model.named_modules() if isinstance(module, BATCH_NORMS)}
+    live = [name for name, norm in norms.items() if norm.training or any(p.requires_grad for p in norm.parameters())]
+    untrained = untrained_batch_norms(model, {})
+    if refused := [name for name in live if name in untrained or norms[name].training]:
+        raise UserError(
+            f"The model trains the BatchNorm layers {listing(refused)}, which would tie an image's loss to its rank. "
+            "Use GroupNorm, which is what training puts in the place of an untrained one."
+        )
+    if live:
+        logger.warning(f"Training will freeze the pretrained BatchNorm layers {listing(live)}.")
 
 
 def check_loss_form(terms: object, batch: Batch) -> None:
@@ -81,18 +84,12 @@ def _check_losses(model: Detector, batch: Batch, description: str) -> list[str]:
 
 def _check_prediction(found: Instances, num_classes: int, masks: bool, device: torch.device) -> None:
     count = len(found)
-    wanted = {
-        "boxes": ((count, 4), torch.float32),
-        "labels": ((count,), torch.int64),
-        "scores": ((count,), torch.float32),
-    }
-    for name, form in wanted.items():
-        tensor = getattr(found, name)
+    dtypes = {"boxes": torch.float32, "labels": torch.int64, "scores": torch.float32}
+    for name, dtype in dtypes.items():
+        tensor, wanted = getattr(found, name), ((count, 4) if name == "boxes" else (count,), dtype, device)
         given = None if tensor is None else (tuple(tensor.shape), tensor.dtype, tensor.device)
-        if given != (*form, device):
-            raise UserError(
-                f"predict() must give {name} as {(*form, device)}, also when there are none, but gave {given}."
-            )
+        if given != wanted:
+            raise UserError(f"predict() must give {name} as {wanted}, also when there are none, but gave {given}.")
     if ((found.labels < 0) | (found.labels >= num_classes)).any():
         raise UserError(f"predict() must give labels from 0 to {num_classes - 1}. Remove any background offset.")
     if masks and (found.masks is None or found.masks.ndim != 3 or len(found.masks) != count):

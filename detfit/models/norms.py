@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from timm.layers import GroupNormAct
 from torch import Tensor, nn
@@ -20,23 +21,26 @@ def settle_norms(model: nn.Module, incoming: Mapping[str, Tensor]) -> None:
     `incoming` are weights about to be loaded. Where they cover a layer they decide, so that a resume, which builds
     without pretrained weights, arrives at the same model.
     """
-    for name, norm in list(model.named_modules()):
-        if not isinstance(norm, BATCH_NORMS):
-            continue
-        if f"{name}.running_var" in incoming or (f"{name}.weight" not in incoming and _has_statistics(norm)):
-            norm.requires_grad_(False).eval()
-        else:
-            model.set_submodule(name, _as_group_norm(norm, norm.num_features))
+    for name in untrained_batch_norms(model, incoming):
+        model.set_submodule(name, _as_group_norm(model.get_submodule(name)))
+    for norm in (module for module in model.modules() if isinstance(module, BATCH_NORMS)):
+        norm.requires_grad_(False).eval()
+
+
+def untrained_batch_norms(model: nn.Module, incoming: Mapping[str, Tensor]) -> list[str]:
+    norms = [(name, module) for name, module in model.named_modules() if isinstance(module, BATCH_NORMS)]
+    bare = [(name, norm) for name, norm in norms if f"{name}.running_var" not in incoming]
+    return [name for name, norm in bare if f"{name}.weight" in incoming or not _has_statistics(norm)]
 
 
 def _has_statistics(norm: nn.Module) -> bool:
     return isinstance(norm.running_var, Tensor) and bool((norm.running_var != 1).any())
 
 
-def _as_group_norm(norm: nn.Module, channels: int) -> nn.GroupNorm:
-    replacement = group_norm(channels)
+def _as_group_norm(norm: Any) -> nn.GroupNorm:
+    replacement = group_norm(norm.num_features)
     if isinstance(activation := getattr(norm, "act", None), nn.Module):  # timm fuses the activation into the layer
-        replacement = GroupNormAct(channels, replacement.num_groups)
+        replacement = GroupNormAct(norm.num_features, replacement.num_groups)
         replacement.act = activation
     if isinstance(norm.weight, Tensor):  # keeps the zero initialisation of residual branches
         replacement.weight.data.copy_(norm.weight.data)

@@ -57,10 +57,8 @@ def _verify(graph: bytes, whole: nn.Module) -> None:
     for size, threshold in (((151, 333), _LOW_THRESHOLD), ((410, 290), _LOW_THRESHOLD), ((96, 96), 1.0)):
         image, least = _image(*size), torch.tensor(threshold)
         expected = whole(image, least)
-        found = [
-            torch.from_numpy(array)
-            for array in session.run(None, {"image": image.numpy(), "least_score": least.numpy()})
-        ]
+        outputs = session.run(None, {"image": image.numpy(), "least_score": least.numpy()})
+        found = [torch.from_numpy(array) for array in outputs]
         if not _agree(found, expected):
             raise ValueError(f"onnxruntime and PyTorch give different detections for an image of {size[1]}x{size[0]}")
 

@@ -68,6 +68,7 @@ def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
 def named_as_in(model: Detector, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename `weights` to the model's names, whatever prefixes DDP, Lightning or torch.compile gave either."""
     own = {_bare(name): name for name in model.state_dict()}
+    own = {f"backbone.{name}": own[name] for name in own if name.startswith("fpn.")} | own  # as torchvision nests it
     return {own.get(_bare(name), name): tensor for name, tensor in weights.items()}
 
 
@@ -100,14 +101,15 @@ def load_matching(
     old_classes: Sequence[str] | None,
     origin: str,
 ) -> LoadReport:
-    """Load what fits. Rows of the class heads move with their names, where `old_classes` gives those."""
+    """Load what fits. Rows of the class heads move with their names, where `old_classes` fits the heads."""
     state, report = model.state_dict(), LoadReport()
     heads = model.class_rows() if old_classes is not None else {}
     pairs = matching_classes(classes, old_classes or ())
     fitting: dict[str, Tensor] = {}
     for name, own in state.items():
         given = weights.get(name)
-        if given is not None and name in heads and given.shape[1:] == own.shape[1:]:
+        extra_rows = heads[name].each * (len(old_classes or ()) - len(classes)) if name in heads else None
+        if given is not None and extra_rows is not None and given.shape == (len(own) + extra_rows, *own.shape[1:]):
             fitting[name] = _carry_rows(own, given, heads[name], pairs)
             report.carried_classes = [classes[new] for new in pairs]
         elif given is not None and given.shape == own.shape:

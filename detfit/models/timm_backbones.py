@@ -44,10 +44,8 @@ class TimmPyramid(Backbone):
         """The stem, then the parameters up to each feature map."""
         modules = [(name.removeprefix("model."), module) for name, module in self.body.named_modules()]
         dotted = [f"{name.replace('_', '.')}." for name, _ in modules]  # timm flattens `stages.0` into `stages_0`
-        spans = [
-            [i for i, name in enumerate(dotted) if name.startswith(f"{end.replace('_', '.')}.")]
-            for end in self._stage_ends
-        ]
+        ends = [f"{end.replace('_', '.')}." for end in self._stage_ends]
+        spans = [[i for i, name in enumerate(dotted) if name.startswith(end)] for end in ends]
         stem_end = spans[self._first - 1][-1] + 1 if self._first else spans[0][0]
         bounds = [0, stem_end, *(span[-1] + 1 for span in spans[self._first : -1]), len(modules)]
         return [

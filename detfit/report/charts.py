@@ -58,9 +58,8 @@ def line_chart(
         for number, (name, points) in enumerate(thinned.items())
     ]
     x_ticks, y_ticks = ([(at(v), f"{v:g}") for v in _ticks(abs(top))] for at, top in ((x, x_max), (y, y_max)))
-    return Chart(
-        title, x_label, lines, x_ticks, y_ticks, [(x(value), label) for value, label in marks if value <= x_max]
-    )
+    placed = [(x(value), label) for value, label in marks if value <= x_max]
+    return Chart(title, x_label, lines, x_ticks, y_ticks, placed)
 
 
 def _thin(points: Points) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""The Lightning module, and what surrounds it in a run."""
+"""The Lightning module, what follows each of its steps, and the fit that joins them."""

@@ -2,24 +2,40 @@
 
 import logging
 import warnings
+from collections.abc import Generator
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import Logger
 
-from detfit.distributed.activity import activity
-from detfit.distributed.rank import Seat
+from detfit.config.targets import instantiate_as
+from detfit.data.augment import flipped_labels
+from detfit.data.batches import RankBatch, TrainingBatches
+from detfit.data.plan import Sharding, StepPlan
+from detfit.data.samples import SampleReader
+from detfit.distributed import workers
+from detfit.distributed.rank import RankContext
+from detfit.inference.validation import Validation
 from detfit.models.build import checkpoint_activations, rebuild_detector, resize_for
-from detfit.training.conductor import Conductor
-from detfit.training.guards import DriftGuard, NonFiniteGuard, UnreadableGuard
-from detfit.training.job import Job, TrainResult
-from detfit.training.lightning_private import leave_signals_alone, seek
-from detfit.training.loaders import DetectionData
-from detfit.training.loggers import build_callbacks, build_loggers
-from detfit.training.memory_guard import MemoryGuard
+from detfit.models.detector import Detector
+from detfit.models.precision import configure_kernels, resolve_precision
+from detfit.runs.checkpoints import describe
+from detfit.runs.state import TrainResult
+from detfit.structures import Resize
+from detfit.training.controller import RunController
+from detfit.training.data_module import DetectionData
+from detfit.training.guards.memory import MemoryGuard
+from detfit.training.guards.out_of_memory import OutOfMemoryAdvice
+from detfit.training.guards.steps import DriftGuard, NonFiniteGuard, UnreadableGuard
+from detfit.training.lightning_private import leave_signals_alone, seek, validate_on_request_only
 from detfit.training.module import DetectionModule
-from detfit.training.precision import configure_kernels, resolve_precision
-from detfit.training.probe import probe
-from detfit.training.progress import Progress
-from detfit.training.strategy import SeatedDDP
+from detfit.training.setup.job import Job
+from detfit.training.setup.probe import probe
+from detfit.training.strategy import ConnectedDDP
+from detfit.training.tracking.checkpointer import Checkpointer
+from detfit.training.tracking.loggers import build_logger
+from detfit.training.tracking.progress import Progress
+from detfit.training.tracking.recorder import Recorder
+from detfit.training.validator import Validator
 
 _INTENDED = (
     ".*in eval mode at the start of training",  # frozen BatchNorm
@@ -30,28 +46,34 @@ _INTENDED = (
 )
 
 
-def fit(job: Job, seat: Seat) -> TrainResult:
-    config = job.config
-    quieten_lightning()
+def fit(job: Job, context: RankContext) -> TrainResult:
+    config, timeline, activity = job.config, job.timeline, context.activity
+    _quieten_lightning()
     configure_kernels(config.exact)
-    precision = resolve_precision(config, seat.device.type == "cuda")
-    with activity.during("set-up", patient=True):
-        model = rebuild_detector(config, job.blueprint, job.weights).to(seat.device)
+    precision = resolve_precision(config, context.device.type == "cuda")
+    with activity.during("set-up", long_call=True):
+        model = rebuild_detector(config, job.spec, job.weights).to(context.device)
         job.weights.clear()
         if config.gradient_checkpointing:
             checkpoint_activations(model)
-        module = DetectionModule(job, model, precision)
-        resize = resize_for(config, job.blueprint, model.pad_multiple)
-        if seat.is_first:
-            probe(model, config, resize, precision, seat.device)
-        guards = [NonFiniteGuard(module), UnreadableGuard(module), DriftGuard(module), MemoryGuard(module, seat)]
+        resize = resize_for(config, job.spec, model.pad_multiple)
+        validation = Validation(job.dataset, "val", job.spec.classes, resize, config, context)
+        logger = build_logger(config, job.run_dir, job.first_step, context.rank)
+        controller = _controller(job, model, validation, logger, context)
+        advice = OutOfMemoryAdvice(config, job.dataset.splits)
+        module = DetectionModule(
+            model, config, precision, timeline.total_steps, job.state, controller.flags, advice, activity
+        )
+        if context.rank == 0:
+            probe(model, config, resize, precision, context.device)
+        own = [instantiate_as(Callback, target) for target in config.callbacks.values() if target]
         trainer = Trainer(
-            accelerator=seat.device.type,
-            strategy=SeatedDDP(seat),
-            num_nodes=seat.topology.nodes,
+            accelerator=context.device.type,
+            strategy=ConnectedDDP(context),
+            num_nodes=context.topology.nodes,
             max_epochs=config.epochs,
-            callbacks=[*build_callbacks(config), *guards, Progress(module), Conductor(module)],
-            logger=(seat.is_first and build_loggers(config, job.run_dir, job.first_step)) or False,
+            callbacks=[*own, Progress(timeline.total_steps), controller.validator, controller.checkpointer, controller],
+            logger=logger,
             default_root_dir=job.run_dir,
             use_distributed_sampler=False,
             reload_dataloaders_every_n_epochs=1,
@@ -62,14 +84,41 @@ def fit(job: Job, seat: Seat) -> TrainResult:
             enable_model_summary=False,
         )
     leave_signals_alone(trainer)
+    validate_on_request_only(trainer)
     seek(trainer, job.first_step, job.state.epochs_closed)
-    trainer.fit(
-        module.train(), datamodule=DetectionData(job, seat, resize), ckpt_path=job.checkpoint, weights_only=True
-    )
-    return TrainResult.of(job.run_dir, trainer.global_step, module.state, config.epochs)
+    data = DetectionData(_training_stream(job, resize, context), timeline, validation, activity)
+    trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
+    return TrainResult.of(job.run_dir, trainer.global_step, job.state, config.epochs)
 
 
-def quieten_lightning() -> None:
+def _controller(
+    job: Job, model: Detector, validation: Validation, logger: Logger, context: RankContext
+) -> RunController:
+    config, state, train = job.config, job.state, job.dataset.splits["train"]
+    recorder = Recorder(job.run_dir, logger, job.first_step)
+    guards = [
+        NonFiniteGuard(config.guards.max_nonfinite_steps, train, state, recorder),
+        DriftGuard(config.guards.checksum_every_steps, job.timeline.total_steps, model),
+        UnreadableGuard(config.data.max_unreadable, train, job.dataset.problems.skipped_images, state, recorder),
+        MemoryGuard(config.guards, context, recorder),
+    ]
+    description = describe(config, job.typed_keys, job.spec, job.fingerprint, job.timeline)
+    checkpointer = Checkpointer(config.save, description, job.timeline, state, job.dataset, recorder, context.activity)
+    validator = Validator(validation)
+    return RunController(config, job.timeline, state, recorder, guards, validator, checkpointer, context.activity)
+
+
+def _training_stream(job: Job, resize: Resize, context: RankContext) -> Generator[RankBatch, None, None]:
+    config, dataset, split = job.config, job.dataset, job.dataset.splits["train"]
+    flipped = flipped_labels(dataset.classes, config.augment)
+    reader = SampleReader(split, dataset.apply_exif, config.model.masks, flipped)
+    plan = StepPlan(split, config.seed, config.batch_size, job.timeline)
+    sharding = Sharding.of(config, context.topology.ranks)
+    batches = TrainingBatches(reader, plan, sharding, context.rank, resize, config.augment, config.seed)
+    return workers.load(batches, range(job.first_step, job.timeline.total_steps), config.data.workers, context.topology)
+
+
+def _quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in _INTENDED:

@@ -1,6 +1,7 @@
 """The Lightning module. One loader item is one optimizer step, made by manual optimisation."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,86 +9,94 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from detfit.data.batches import Share
+from detfit.config.schema import Config
+from detfit.data.batches import RankBatch
 from detfit.distributed import metrics
-from detfit.distributed.activity import activity
-from detfit.errors import DetfitError
-from detfit.evaluation.result import Evaluation
+from detfit.distributed.activity import Activity
+from detfit.inference.detect import detect
 from detfit.models.detector import Detector
-from detfit.structures import Batch
-from detfit.training.agreement import Agreement, StepOutcome, Votes, agree
-from detfit.training.checkpoints import describe
-from detfit.training.ema import Ema
-from detfit.training.freezing import freeze, hidden_from_autograd
-from detfit.training.gradients import exact_backward, synchronised_backward
-from detfit.training.job import Job
-from detfit.training.optimizer import build_optimizer, lr_factor, set_lr
-from detfit.training.out_of_memory import explained
-from detfit.training.precision import adjust_loss_scale, autocast
-from detfit.training.recorder import show_to_callbacks
-from detfit.training.validation import Validation
+from detfit.models.precision import autocast, require_exact_kernels
+from detfit.runs.state import RunState
+from detfit.structures import Batch, Row
+from detfit.training.guards.out_of_memory import OutOfMemoryAdvice
+from detfit.training.optim.ema import Ema
+from detfit.training.optim.freezing import freeze, hidden_from_autograd
+from detfit.training.optim.gradients import adjust_loss_scale, exact_backward, synchronised_backward
+from detfit.training.optim.optimizer import build_optimizer, lr_factor, set_lr
+from detfit.training.step import StepResult, reduce_step
 
 
 class DetectionModule(LightningModule):
-    def __init__(self, job: Job, model: Detector, precision: str) -> None:
-        """`model` is on its device. It is frozen here, before Lightning wraps the module in DDP."""
+    def __init__(
+        self,
+        model: Detector,
+        config: Config,
+        precision: str,
+        total_steps: int,
+        state: RunState,
+        flags: Callable[[RankBatch], dict[str, bool]],
+        advice: OutOfMemoryAdvice,
+        activity: Activity,
+    ) -> None:
+        """`model` is on its device. It is frozen here, before Lightning wraps the module in DDP.
+
+        Of `state`, the module keeps the loss scale and the EMA's count. `flags` travel in each step's all-reduce.
+        """
         super().__init__()
         self.automatic_optimization = False
-        self.job, self.config, self.state, self.precision = job, job.config, job.state, precision
-        self.model = model
-        self.thawing = freeze(model, job.config)
-        self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.ema = Ema(model, job.config.ema.decay) if job.config.ema.decay else None
-        self.votes = Votes()
-        self.outcome: StepOutcome | None = None
-        self.figures: dict[str, float] | None = None  # of this epoch's validation
-        self.abandoned_by = 0
-        self.evaluation: Evaluation | None = None  # on rank 0
-        self.abort: DetfitError | None = None  # set on all ranks together; the run is saved and then this is raised
+        self.model, self.config, self.precision = model, config, precision
+        self._total_steps, self._state, self._flags, self._advice = total_steps, state, flags, advice
+        self._activity = activity
+        self._unfrozen_later = freeze(model, config.backbone)
+        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._ema = Ema(model, config.ema.decay) if config.ema.decay else None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return build_optimizer(self.model, self.config.optim)
 
-    def training_step(self, share: Share, batch_idx: int) -> Tensor | None:
-        self.outcome = None
-        if not share.step_images:  # a resume that has only the end of its epoch left to do
+    def on_train_start(self) -> None:
+        set_lr(self.trainer.optimizers[0], self._lr())
+
+    def training_step(self, item: RankBatch, batch_idx: int) -> dict[str, Any] | None:
+        if not item.step_images:  # a resume that has only the end of its epoch left to do
             return None
-        scale = self.state.loss_scale if self.precision == "16-mixed" else 1.0
-        still_frozen = self.thawing if self.current_epoch < (self.config.backbone.unfreeze_at or 0) else []
+        if self.config.exact:
+            require_exact_kernels()
+        self._activity.step = step = self.global_step + 1
+        scale = self._state.loss_scale if self.precision == "16-mixed" else 1.0
+        frozen = self._unfrozen_later if self.current_epoch < (self.config.backbone.unfreeze_at or 0) else []
         image_losses: list[tuple[int, Tensor]] = []
 
         def forward(batch: Batch) -> Tensor:
-            losses = self._image_losses(batch, still_frozen)
+            losses = self._image_losses(batch, frozen)
             image_losses.extend(zip(batch.positions, losses.detach(), strict=True))
             # Dividing by the whole step's images makes the sum over micro-batches and ranks their mean.
-            return losses.sum() * (scale / share.step_images)
+            return losses.sum() * (scale / item.step_images)
 
         backward = exact_backward if self.config.exact else synchronised_backward
-        with explained(self.job, self.global_step + 1, share):
-            backward(self, [partial(forward, batch) for batch in share.batches], self.trainable)
-        for parameter in still_frozen:
+        with self._advice.on_failure(item, "train", step):
+            backward(self, [partial(forward, batch) for batch in item.batches], self._trainable)
+        for parameter in frozen:
             parameter.grad = None
-        gradients = [parameter.grad for parameter in self.trainable if parameter.grad is not None]
+        gradients = [parameter.grad for parameter in self._trainable if parameter.grad is not None]
 
-        self.votes.report_unreadable = bool(share.unreadable)
-        loss = (
-            torch.stack([torch.zeros((), device=self.device), *(value for _, value in image_losses)]).sum()
-            / share.step_images
-        )
-        agreement = agree(loss, nn.utils.get_total_norm(gradients) / scale, self.votes)
-        overflowed = scale > 1 and math.isfinite(agreement.loss) and not agreement.finite
+        own_loss = torch.stack([torch.zeros((), device=self.device), *(value for _, value in image_losses)]).sum()
+        own_norm = nn.utils.get_total_norm(gradients) / scale
+        loss, norm, flags = reduce_step(own_loss / item.step_images, own_norm, self._flags(item))
+        skipped = not (math.isfinite(loss) and math.isfinite(norm))
+        overflowed = skipped and scale > 1 and math.isfinite(loss)
         if self.precision == "16-mixed":
-            adjust_loss_scale(self.state, overflowed)
-        lr = self._update(agreement, gradients, scale)
-        self.outcome = StepOutcome(agreement, lr, not agreement.finite and not overflowed, image_losses)
-        self.votes = Votes()
-        return torch.tensor(agreement.loss)
+            adjust_loss_scale(self._state, overflowed)
+        lr, diverged = self._lr(), skipped and not overflowed
+        self._update(gradients, norm, scale, skipped)
+        result = StepResult(step, loss, norm, flags, lr, skipped, diverged, image_losses, item.unreadable)
+        return {"loss": torch.tensor(loss), "result": result}
 
-    def _image_losses(self, batch: Batch, still_frozen: list[nn.Parameter]) -> Tensor:
+    def _image_losses(self, batch: Batch, frozen: list[nn.Parameter]) -> Tensor:
         """(B,), the sum of the model's terms for each image."""
-        activity.enter("forward pass")
+        self._activity.enter("forward pass")
         torch.manual_seed(batch.seeds[0])  # for dropout and the like, which take no seed of their own
-        with autocast(self.precision, self.device), hidden_from_autograd(still_frozen):
+        with autocast(self.precision, self.device), hidden_from_autograd(frozen):
             terms = self.model.losses(batch.to(self.device))
         per_image = {name: term.float().expand(len(batch)) for name, term in terms.items()}
         total = torch.stack(list(per_image.values())).sum(dim=0)
@@ -96,51 +105,49 @@ class DetectionModule(LightningModule):
             metrics.log(f"train/loss_{name.removeprefix('loss_')}", term, len(batch))
         return total
 
-    def _update(self, agreement: Agreement, gradients: list[Tensor], scale: float) -> float:
-        """A step that is not finite changes no weight, but still counts, so the data and the schedule move on."""
-        activity.enter("optimizer step")
-        settings, optimizer = self.config.optim, self.optimizers()
+    def _update(self, gradients: list[Tensor], norm: float, scale: float, skipped: bool) -> None:
+        """A skipped step changes no weight, but still counts, so the data and the schedule move on."""
+        self._activity.enter("optimizer step")
+        optimizer = self.optimizers()
         assert isinstance(optimizer, torch.optim.Optimizer)
-        lr = settings.lr * lr_factor(settings, self.global_step, self.job.timeline.total_steps)
-        set_lr(optimizer, lr)
-        if not agreement.finite:
+        if skipped:
             optimizer.zero_grad()
-        elif (factor := min(1.0, (settings.clip_norm or math.inf) / (agreement.gradient_norm + 1e-6)) / scale) != 1:
+        elif (factor := min(1.0, (self.config.optim.clip_norm or math.inf) / (norm + 1e-6)) / scale) != 1:
             torch._foreach_mul_(gradients, factor)
         optimizer.step()
         optimizer.zero_grad()
-        if agreement.finite and self.ema is not None:
-            self.ema.update(self.state.ema_updates)
-            self.state.ema_updates += 1
-        return lr
+        set_lr(optimizer, self._lr())  # ahead of the next step, where `LearningRateMonitor` looks for it
+        if not skipped and self._ema is not None:
+            self._ema.update(self._state.ema_updates)
+            self._state.ema_updates += 1
+
+    def _lr(self) -> float:
+        return self.config.optim.lr * lr_factor(self.config.optim, self.global_step, self._total_steps)
+
+    def validation_step(self, item: RankBatch, batch_idx: int) -> dict[int, list[Row]]:  # type: ignore[override]
+        with self._advice.on_failure(item, "val", self.global_step):
+            return detect(self.model, item, self.precision, self.device)
 
     def on_validation_epoch_start(self) -> None:
-        job = self.job
-        self._validation = Validation(job.dataset, "val", self.config, job.blueprint, self.precision)
-        if self.ema is not None:
-            self.ema.swap()
-
-    def validation_step(self, share: Share, batch_idx: int) -> None:
-        with explained(self.job, self.global_step, share, "val"):
-            self._validation.add(self.model, share, self.device)
+        if self._ema is not None:
+            self._ema.swap()
 
     def on_validation_epoch_end(self) -> None:
-        if self.ema is not None:
-            self.ema.swap()
-        self.figures, self.abandoned_by, self.evaluation = self._validation.finish()
-        show_to_callbacks(self.trainer, self.figures or {})
-        del self._validation
+        if self._ema is not None:
+            self._ema.swap()
 
     def log(self, name: str, value: Any, *_: Any, batch_size: int | None = None, **__: Any) -> None:
         """For callbacks' `self.log`: the same as `detfit.log`, so that `sync_dist` cannot mix names up."""
         metrics.log(name, value, batch_size or 1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["detfit"] = describe(self.job, self.state)
-        checkpoint["ema"] = self.ema.state_dict() if self.ema is not None else {}
+        checkpoint["ema"] = self._ema.state_dict() if self._ema is not None else {}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The loops' counters are in batches of the rank count that saved them. `seek` sets them from the step.
         checkpoint.pop("loops", None)
-        if self.ema is not None:
-            self.ema.load_state_dict(checkpoint["ema"])
+        # A time limit is for one start. With its old reading, a `Timer` would stop the resume at once.
+        for callback_state in checkpoint.get("callbacks", {}).values():
+            callback_state.pop("time_elapsed", None)
+        if self._ema is not None:
+            self._ema.load_state_dict(checkpoint["ema"])

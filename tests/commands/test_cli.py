@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -10,12 +12,18 @@ import pytest
 import yaml
 from PIL import Image
 
+import detfit
+from detfit import messages
+from detfit.cli import main
+from detfit.commands import check, train
+from detfit.config.commands import request_for
 from harness import TINY, checkpoint, run
-from tests.helpers import coco, truncate, write_coco
+from tests.helpers import coco, tiny_model, truncate, write_coco
 
 PROJECT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [["--help"], ["train", "+experiment=coco_seg", "--cfg", "job"], ["train", "--cfg", "+experiment=coco_seg"]],
@@ -36,10 +44,11 @@ def test_help_and_cfg_answer_without_importing_torch(arguments):
         (["init_from=none.ckpt"], "is not a file"),
         (["resume=nowhere"], "does not exist"),
         (["backbone.freeze=[nothing]"], "matches no parameter"),
-        (["val.monitor=val/segm_map"], "is not a figure"),
+        (["val.monitor=val/segm_map"], "is never logged"),
         (["+callbacks.a._target_=no.such.Thing"], "Cannot import no.such.Thing"),
         (["backbone.name=resnet18.no_such_tag", "backbone.pretrained=true"], "backbone.name"),
         (["run_dir=/proc/none"], "Set run_dir"),
+        (["run_dir=memory://bucket/run"], "run_dir=memory://bucket/run is a URL"),
     ],
 )
 def test_a_mistake_is_one_message_and_exit_2_before_any_rank_starts(tiny, tmp_path, settings, complaint):
@@ -49,19 +58,43 @@ def test_a_mistake_is_one_message_and_exit_2_before_any_rank_starts(tiny, tmp_pa
     assert not (tmp_path / "runs").exists()
 
 
-def test_weights_that_cannot_be_downloaded(tiny, tmp_path):
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
-    done = subprocess.run(
-        [sys.executable, "-m", "detfit", *tiny, "backbone.pretrained=true"], env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 2
-    assert "Cannot download the weights of test_resnet" in done.stderr and "backbone.weights=FILE" in done.stderr
-    assert "Traceback" not in done.stderr
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"detfit {detfit.__version__}\n"
 
 
+def test_weights_that_cannot_be_downloaded(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(
+        detfit.UserError, match=r"Cannot download the weights of test_resnet.*\n.*backbone.weights=FILE"
+    ):
+        tiny_model("backbone.pretrained=true")
+
+
+def test_a_log_gets_a_plain_line_now_and_then_in_place_of_a_bar(capsys, monkeypatch):
+    with messages.progress_bar("short", 3, "step") as bar:
+        bar.update(3)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(messages, "_SECONDS_BETWEEN_LINES_IN_A_LOG", 0.2)
+    with messages.progress_bar("train", 30, "step") as bar:
+        for _ in range(30):
+            time.sleep(0.02)
+            bar.update()
+        messages.logger.info("a message")
+    *lines, message, last = capsys.readouterr().err.split("\n")[:-1]
+    assert message == "a message" and 1 <= len(lines) < 15
+    assert all(re.fullmatch(r"train: +\d+% \d+/30 \[[ -~]+\]", line) for line in [*lines, last])
+
+
+@pytest.mark.slow
 def test_the_wheel_trains_on_the_demo_set_from_any_folder(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(PROJECT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "tests"))
+    for name in ("detfit", "configs"):
+        shutil.copytree(PROJECT / name, source / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(PROJECT / name, source)
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", "dist", source],
         check=True,
@@ -75,7 +108,16 @@ def test_the_wheel_trains_on_the_demo_set_from_any_folder(tmp_path):
 
     assert files(tmp_path / "site/detfit/configs", "*.yaml") == files(PROJECT / "configs", "*.yaml")
     assert set(files(tmp_path / "site/detfit", "*.py")) >= set(files(PROJECT / "detfit", "*.py"))
-    command = [sys.executable, "-m", "detfit", "train", *TINY, "epochs=1", "run_dir=run", "trainer.accelerator=cpu"]
+    command = [
+        sys.executable,
+        "-m",
+        "detfit",
+        "train",
+        *TINY,
+        "stop_at_step=1",
+        "run_dir=run",
+        "trainer.accelerator=cpu",
+    ]
     done = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": "site", "OMP_NUM_THREADS": "1"}, capture_output=True, text=True
     )
@@ -123,3 +165,25 @@ def test_eval_on_another_dataset_matches_classes_by_name_and_writes_its_ids(trai
     predictions = json.loads((tmp_path / "out/predictions.json").read_text())
     assert {row["image_id"] for row in predictions} == {"x"}
     assert {row["category_id"] for row in predictions} <= {70, 71, 72}
+
+
+MASKED = {"segmentation": [[10, 20, 40, 20, 40, 60, 10, 60]]}
+
+
+@pytest.mark.parametrize(
+    ("splits", "settings", "complaint"),
+    [
+        ({"train": [MASKED], "val": []}, [], "The val split has no objects"),
+        ({"train": [MASKED], "val": [{"iscrowd": 1}]}, [], "Every object of the val split"),
+        ({"train": [MASKED]}, [], "The val split has no objects"),
+        ({"val": [MASKED], "test": [MASKED]}, [], "no training split"),
+        ({"train": [MASKED], "val": [{}]}, ["+experiment=coco_seg"], "the val split has only boxes"),
+    ],
+)
+def test_check_and_train_give_one_verdict(tmp_path, capsys, splits, settings, complaint):
+    for name, annotations in splits.items():
+        write_coco(tmp_path / "set", coco(annotations), f"{name}/a.json", name)
+    for command, module in (("check", check), ("train", train)):
+        with pytest.raises(detfit.UserError, match=complaint):
+            module.run(request_for(command, ["data.root=set", *settings]))
+    assert "No problems" not in (printed := capsys.readouterr().out) and "train would refuse" in printed

@@ -1,7 +1,6 @@
 """The Python API, sweeps, loggers and the README."""
 
 import csv
-import os
 import re
 import shlex
 import subprocess
@@ -10,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from harness import TINY, checkpoint, rows, run
+from harness import TINY, bare_environment, checkpoint, fault, rows, run
 from tests.helpers import write_text
 
 SCRIPT = """
+import hydra
+
 import detfit
 
 print("the script starts")
@@ -21,18 +22,18 @@ try:
     detfit.train(batch_size=0)
 except detfit.UserError as error:
     print(error)
-ranks = {{"devices": 2, "accelerator": "cpu"}}
-result = detfit.train(*{tiny}, data={data!r}, epochs=1, run_dir="my run", trainer=ranks)
-figures = detfit.evaluate(checkpoint=result.best_checkpoint, trainer={{"accelerator": "cpu"}})
-print(result.finished, result.step, figures["segm_ap"] == result.best_score)
+with hydra.initialize(version_base="1.3"):
+    ranks = {{"devices": 2, "accelerator": "cpu"}}
+    result = detfit.train(*{tiny}, data={data!r}, epochs=1, run_dir="my run", trainer=ranks)
+    metrics = detfit.evaluate(checkpoint=result.best_checkpoint, trainer={{"accelerator": "cpu"}})
+print(result.finished, result.step, metrics["segm_ap"] == result.best_score)
 """
 
 
-def test_a_script_without_a_main_guard_trains_on_spawned_ranks(shapes, tmp_path):
+@pytest.mark.slow
+def test_a_hydra_script_without_a_main_guard_trains_on_spawned_ranks(shapes, tmp_path):
     script = write_text(tmp_path / "script.py", SCRIPT.format(tiny=TINY, data=str(shapes)))
-    done = subprocess.run(
-        [sys.executable, script], capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=250
-    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=bare_environment(), timeout=250)
     assert done.stdout.count("the script starts") == 1 and "batch_size=0 is not valid" in done.stdout
     assert done.stdout.endswith("True 4 True\n"), done.stderr
 
@@ -62,7 +63,7 @@ def test_a_sweep_gives_each_trial_its_folder_on_several_ranks_and_ends_with_a_ta
     assert not (tmp_path / "never").exists()
 
 
-def test_a_users_early_stopping_callback_sees_the_figures(tiny, tmp_path):
+def test_a_users_early_stopping_callback_sees_the_metrics(tiny, tmp_path):
     stopping = (
         "+callbacks.stop={_target_:lightning.pytorch.callbacks.EarlyStopping,"
         "monitor:val/bbox_ap,mode:max,patience:1,min_delta:1}"
@@ -93,6 +94,19 @@ def test_mlflow_goes_on_with_the_same_run(tiny, tmp_path, monkeypatch):
     client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (only,) = client.search_runs([client.get_experiment_by_name("detfit").experiment_id])
     assert sorted((m.step, m.value) for m in client.get_metric_history(only.info.run_id, "train/loss")) == losses
+
+
+def test_a_secret_is_neither_stored_nor_printed_and_a_resume_reads_it_again(tiny, tmp_path):
+    callback = (*fault("StopAt", step=1), "+callbacks.StopAt.token=${oc.env:MY_TOKEN}")
+    output = run(*tiny, *callback, "run_dir=run", env={"MY_TOKEN": "hunter2"}).output
+    output += run("export", "checkpoint=run", "output=run/model.safetensors").output
+    output += run(*tiny, *callback, "--cfg", env={"MY_TOKEN": "hunter2"}).output
+    files = {path.name: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    assert {"config.yaml", "last.ckpt", "model.safetensors"} <= files.keys() and "the token has 7 characters" in output
+    assert [name for name, content in (files | {"output": output.encode()}).items() if b"hunter2" in content] == []
+    resume = ("train", "resume=run", "trust_code=true", "stop_at_step=2")
+    assert "Set the environment variable MY_TOKEN" in run(*resume, expect=2).output
+    assert "the token has 3 characters" in run(*resume, env={"MY_TOKEN": "new"}).output
 
 
 def test_wandb_goes_on_with_the_same_run(tiny, tmp_path):

@@ -1,12 +1,18 @@
+from dataclasses import dataclass
+
+import hydra
 import pytest
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from pydantic import BaseModel
 
 from detfit.config.checking import flatten
 from detfit.config.commands import request_for
-from detfit.config.compose import GROUPS, compose, group_options
-from detfit.config.inherit import changes, inherit
+from detfit.config.compose import GROUPS, as_override, compose, group_options
+from detfit.config.inherit import changes, inherit, typed_so_far
 from detfit.config.schema import Config, Kind
 from detfit.errors import UserError
+from detfit.messages import printable
 from tests.helpers import write_text
 
 
@@ -30,6 +36,15 @@ def test_defaults_live_in_the_yaml_alone():
         ("+typo=1", "typo is not a setting"),
         ("+optim.learning=1", "optim.learning is not a setting"),
         ("+model.kindd=1", "model.kindd is not a setting"),
+        ("+augment.vflip=0.5", "augment.vflip is not a setting. Did you mean augment.flip"),
+        ("+augment.vflip", "augment.vflip is not a setting. Did you mean augment.flip"),
+        ("augment.rotate=5", "Did you mean augment."),
+        ("+trainer.strategy=fsdp", "always runs DDP, with the whole model on each GPU"),
+        ("trainer.strategy=ddp", "always runs DDP, with the whole model on each GPU"),
+        ("data.root=s3://bucket/set", "data.root=s3://bucket/set is a URL"),
+        ("data.sources=[{root:'gs://b'}]", "data.sources.0.root=gs://b is a URL"),
+        ("data.val.images=https://me:hunter2@host/a", "data.val.images=https://me:***@host/a is a URL"),
+        ("resume=s3://bucket/run", "resume=s3://bucket/run is a URL"),
         ("lr=0.1", "Did you mean optim.lr?"),
         ("trainer.max_epochs=3", "Set epochs."),
         ("batch_size=0", "batch_size=0 is not valid: it should be greater than or equal to 1"),
@@ -55,9 +70,33 @@ def test_a_mistake_gets_its_cause_and_remedy(override, complaint):
     assert complaint in str(caught.value)
 
 
-@pytest.mark.parametrize("folder", ["my data (1)", "données,été", "a=b", "2024", "it's", "x[1]"])
+@pytest.mark.parametrize("folder", ["my data (1)", "données,été", "a=b", "2024", "it's", "x[1]", "d${x}", "${", "a:b"])
 def test_paths_are_taken_as_typed(tmp_path, folder):
-    assert compose([f"data.root={folder}"]).config.data.root == str(tmp_path / folder)
+    (tmp_path / folder).mkdir()
+    for override in (f"data.root={folder}", *as_override("data.root", folder)):
+        config = compose([override], folder).config
+        assert config.data.root == config.config_dir == str(tmp_path / folder)
+
+
+def test_a_path_can_still_refer_to_a_setting_or_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("WHERE", "here")
+    assert compose(["seed=7", "run_dir=${oc.env:WHERE}/${seed}/${x}"]).config.run_dir == f"{tmp_path}/here/7/${{x}}"
+
+
+def test_composing_inside_another_hydra_app_leaves_that_as_it_was(tmp_path, monkeypatch):
+    @dataclass
+    class Theirs:
+        colour: str = "red"
+
+    monkeypatch.setattr(ConfigStore.instance(), "repo", dict(ConfigStore.instance().repo))
+    ConfigStore.instance().store("config", Theirs)
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.2"):
+        app = GlobalHydra.instance().hydra
+        assert compose(["seed=3"]).config.seed == 3
+        with pytest.raises(UserError):
+            compose(["seeds=3"])
+        assert GlobalHydra.instance().hydra is app and str(hydra.version.getbase()) == "1.2"
+        assert hydra.compose("config", ["colour=blue"]).colour == "blue"
 
 
 def test_a_users_config_is_found_but_may_not_hide_behind_a_built_in_one(tmp_path):
@@ -74,7 +113,7 @@ def test_a_users_config_is_found_but_may_not_hide_behind_a_built_in_one(tmp_path
 def resumed(first, second):
     original = compose(first)
     stored = original.config.plain() | {"image_size": 160}
-    config = inherit(compose(second), stored, original.typed_keys, "train")
+    config = inherit(compose(second), stored, typed_so_far(original, []), "train")
     return config, [str(change) for change in changes(stored, config, Kind.RECIPE)]
 
 
@@ -117,3 +156,38 @@ def test_a_stored_target_needs_trust_however_deep_and_its_folder_stays_off_the_p
     with pytest.raises(UserError, match=r"os\.system.*\n  python -m detfit train 'resume=a b' trust_code=true"):
         inherit(compose(["resume=a b"]), stored, [], "train")
     assert inherit(compose(["trust_code=true"]), stored, [], "train").config_dir == "/theirs"
+
+
+@pytest.mark.parametrize("remembers_options", [True, False])
+def test_a_repeated_command_keeps_the_recipe_when_the_defaults_have_changed(messages, remembers_options):
+    request = compose(["+experiment=coco_seg", "optim=sgd", "seed=1"])
+    stored = compose(["model=detr", "epochs=99", "image_size=64", "seed=1", "optim.lr=0.5"]).config.plain()
+    typed = typed_so_far(request, []) if remembers_options else request.typed_keys
+    assert changes(stored, inherit(request, stored, typed, "train"), Kind.RECIPE) == []
+    assert "keeps its stored recipe" in messages[0] and "epochs" in messages[0]
+    other = inherit(compose([*request.overrides, "optim.lr=0.1"]), stored, typed, "train")
+    assert [str(change) for change in changes(stored, other, Kind.RECIPE)] == ["optim.lr: 0.5 -> 0.1"]
+
+
+@pytest.mark.parametrize(
+    "uri",
+    ["https://me:hunter2@host/x", "postgresql+psycopg2://me:hun/ter2@hunter2@host/db", "http://host?token=hunter2"],
+)
+@pytest.mark.parametrize("typed", [False, True])
+def test_mlflows_password_is_not_stored_and_comes_from_the_environment_again(monkeypatch, uri, typed):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "other" if typed else uri)
+    first = compose(["logger=mlflow", "image_size=64", *[f"logger.tracking_uri='{uri}'"] * typed])
+    stored = first.config.plain()
+    assert first.config.logger.tracking_uri == uri and "ter2" not in f"{stored} {UserError(uri)} {printable(uri)}"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "https://me:new@host")
+    assert inherit(compose([]), stored, first.typed_keys, "train").logger.tracking_uri == "https://me:new@host"
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    inherit(compose([]), stored, first.typed_keys, "predict")
+    with pytest.raises(UserError, match="Set the environment variable MLFLOW_TRACKING_URI"):
+        inherit(compose([]), stored, first.typed_keys, "train")
+
+
+def test_a_checkpoint_cannot_send_a_variable_to_its_own_server():
+    stored = compose(["logger=mlflow", "image_size=64"]).config.plain()
+    stored["logger"]["experiment"] = "${oc.env:HOME}"
+    assert inherit(compose([]), stored, [], "train").logger.experiment == "${oc.env:HOME}"

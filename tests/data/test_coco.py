@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
-from detfit.data.augment import View
+from detfit.data.augment import TransformParams
 from detfit.data.coco_json import truth_rows, with_user_ids
 from detfit.data.samples import SampleReader
 from detfit.errors import UserError
@@ -34,7 +34,7 @@ def test_every_form_of_mask_gives_the_same_pixels_box_and_area(tmp_path, segment
     split, problems = only_split(tmp_path)
     assert (split.objects.boxes.tolist(), split.objects.areas.tolist()) == ([[10, 20, 30, 40]], [1200])
     assert problems == {"derived_box": 1}
-    (mask,) = SampleReader(split, True, masks=True).target(0, View((80, 100), (80, 100))).masks
+    (mask,) = SampleReader(split, True, masks=True).target(0, TransformParams((80, 100), (80, 100))).masks
     assert mask.sum() == mask[20:60, 10:40].sum() == 1200
 
 
@@ -162,7 +162,7 @@ def test_an_object_without_a_mask_keeps_its_box_and_no_masks_at_all_names_coco_d
     split, problems = only_split(
         write_coco(tmp_path / "some", annotations=[{"segmentation": SQUARE}, {"segmentation": []}])
     )
-    target = SampleReader(split, True, masks=True).target(0, View((80, 100), (80, 100)))
+    target = SampleReader(split, True, masks=True).target(0, TransformParams((80, 100), (80, 100)))
     assert (target.masks.sum(dim=(1, 2)).tolist(), problems) == ([1200, 0], {"box_only": 1})
     with pytest.raises(UserError, match="coco_det"):
         load(write_coco(tmp_path / "none")).require_objects("train", masks=True)
@@ -209,3 +209,10 @@ def test_repairing_in_pieces_keeps_the_order_and_names_the_right_record(tmp_path
     found = [[part.tolist() for part in objects.polygon_parts(row)] for row in range(6)]
     assert found == [[outlines[1]], [outlines[3]], [], [outlines[0]], [outlines[2]], [outlines[4]]]
     assert dataset.problems.examples["clipped_box"] == ["1.jpg, annotation 6"]
+
+
+def test_nan_is_a_number_outside_strings_and_text_inside_them(tmp_path):
+    name = 'a \\", NaN, Infinity]'
+    write_coco(tmp_path, annotations=[{"area": float("-inf")}], categories=[{"id": 1, "name": name}])
+    dataset = load(tmp_path)
+    assert (dataset.classes, dataset.splits["train"].objects.areas.tolist()) == ((name,), [1200])

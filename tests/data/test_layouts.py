@@ -164,10 +164,19 @@ def test_bad_yolo_rows_are_refused_by_line(tmp_path, row, complaint):
         load(write_yolo(tmp_path, f"{ROW}\n{row}"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "gbk", "Shift_JIS"])
 def test_voc_encodings_and_a_stale_filename(tmp_path, encoding):
     dataset = load(write_voc(tmp_path, name="猫", encoding=encoding, file="old name.jpg"))
     assert (dataset.classes, files(dataset)) == (("猫",), {"train": ["JPEGImages/1.jpg"]})
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"), [("señal, été, cœur", "cp1252"), ("Käfer", "cp1252"), ("行人, 汽车, 自行车", "gbk")]
+)
+def test_names_in_a_legacy_encoding_are_read_and_the_guess_is_named(tmp_path, names, encoding):
+    dataset = load(write_yolo(tmp_path, names=f"[{names}]", encoding=encoding))
+    assert dataset.classes == tuple(names.split(", "))
+    assert f"data.yaml ({'GB18030' if encoding == 'gbk' else 'Windows-1252'})" in dataset.problems.lines()[0]
 
 
 def test_voc_splits_from_lists_or_folders(tmp_path):

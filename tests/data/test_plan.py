@@ -7,21 +7,21 @@ from hypothesis import strategies as st
 from detfit.config.compose import compose
 from detfit.data.demo import write_shapes
 from detfit.data.intake import load_dataset
-from detfit.data.plan import Sharing, StepPlan, Timeline, steps_per_epoch
+from detfit.data.plan import Sharding, StepPlan, Timeline, steps_per_epoch
 from tests.helpers import load
 
 
 @settings(derandomize=True, database=None)
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 9), st.booleans())
 def test_ranks_share_out_every_slot_once_and_evenly(images, ranks, pass_size, whole):
-    sharing = Sharing(ranks, pass_size, whole)
-    passes = [slots for rank in range(ranks) for slots in sharing.passes(images, rank)]
+    sharding = Sharding(ranks, pass_size, whole)
+    passes = [slots for rank in range(ranks) for slots in sharding.passes(images, rank)]
     assert [slot for slots in passes for slot in slots] == list(range(images))
     assert all(0 < len(slots) <= pass_size for slots in passes)
     if whole:
-        assert passes == Sharing(1, pass_size, True).passes(images, 0)
+        assert passes == Sharding(1, pass_size, True).passes(images, 0)
     else:
-        assert max(sharing.shares(images)) - min(sharing.shares(images)) <= 1
+        assert max(sharding.images_by_rank(images)) - min(sharding.images_by_rank(images)) <= 1
 
 
 def epoch(plan, number, steps):

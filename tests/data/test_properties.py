@@ -15,11 +15,11 @@ from pycocotools import mask as coco_mask
 from torchvision.ops import masks_to_boxes
 
 from detfit.config.compose import compose, group_options
-from detfit.data.augment import View, flipped_labels
-from detfit.data.batches import TrainingShares
+from detfit.data.augment import TransformParams, flipped_labels
+from detfit.data.batches import TrainingBatches
 from detfit.data.intake import load_dataset
 from detfit.data.masks import checked_rle
-from detfit.data.plan import Sharing, StepPlan, Timeline
+from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
 from detfit.errors import UserError
 from detfit.structures import Resize
@@ -58,7 +58,9 @@ def assert_sound_or_refused(files):
         dataset = load_dataset(DATA.model_copy(update={"root": name}), with_validation=False)
         split = dataset.splits["train"]
         assert np.isfinite(split.objects.boxes).all() and (split.objects.boxes[:, 2:] > 0).all()
-        target = SampleReader(split, True, masks=True).target(0, View.plain(split.size(0), Resize("longest", 64)))
+        target = SampleReader(split, True, masks=True).target(
+            0, TransformParams.plain(split.size(0), Resize("longest", 64))
+        )
         assert (target.boxes[:, 2:] > target.boxes[:, :2]).all() and ((target.boxes >= 0) & (target.boxes <= 64)).all()
         assert all(0 <= label < len(dataset.classes) for label in target.labels)
         assert dataset.fingerprint()["train"]["images"] == len(split)
@@ -144,8 +146,8 @@ def grown(mask, pixels):
 @pytest.mark.parametrize("preset", group_options("augment"))
 def test_boxes_masks_and_pixels_stay_aligned(painted, preset, rule):
     plan, augment = StepPlan(painted, 0, 2, Timeline(1, 25)), tiny_config(f"augment={preset}").augment
-    shares = TrainingShares(
-        SampleReader(painted, True, True), plan, Sharing(1, 2, False), 0, Resize(rule, 160), augment, 0
+    shares = TrainingBatches(
+        SampleReader(painted, True, True), plan, Sharding(1, 2, False), 0, Resize(rule, 160), augment, 0
     )
     checked = 0
     for (batch,) in (shares[step].batches for step in range(25)):
@@ -164,7 +166,7 @@ def test_boxes_masks_and_pixels_stay_aligned(painted, preset, rule):
 def test_a_flip_swaps_paired_classes(painted):
     swapped = flipped_labels(["red", "green"], tiny_config("augment.flip_pairs=[[red,green]]").augment)
     reader = SampleReader(painted, True, flipped_labels=swapped)
-    plain, mirrored = (reader.target(0, View((150, 200), (150, 200), flip=flip)) for flip in (False, True))
+    plain, mirrored = (reader.target(0, TransformParams((150, 200), (150, 200), flip=flip)) for flip in (False, True))
     assert (plain.labels.tolist(), mirrored.labels.tolist()) == ([0, 1], [1, 0])
     assert mirrored.boxes[0].tolist() == [140, 20, 190, 70]
 
@@ -172,7 +174,7 @@ def test_a_flip_swaps_paired_classes(painted):
 def views(boxes, scale, *settings):
     augment, random = tiny_config(*settings).augment, np.random.default_rng(0)
     boxes = np.reshape(boxes, (-1, 4))
-    return [View.draw((300, 400), boxes, Resize("longest", 200), scale, augment, random) for _ in range(50)]
+    return [TransformParams.draw((300, 400), boxes, Resize("longest", 200), scale, augment, random) for _ in range(50)]
 
 
 @pytest.mark.parametrize(

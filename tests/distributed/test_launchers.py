@@ -1,6 +1,5 @@
 """torchrun and SLURM run the same code as trainer.devices."""
 
-import os
 import re
 import shutil
 import socket
@@ -13,7 +12,7 @@ import pytest
 
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
-from harness import Command, differences, fault, run
+from harness import Command, bare_environment, differences, fault
 from tests.helpers import edit_json, tiny_config
 
 
@@ -22,21 +21,9 @@ def free_port():
         return server.getsockname()[1]
 
 
-@pytest.fixture(scope="module")
-def exact(tiny):
-    return (*tiny, "exact=true", "micro_batch_size=1")
-
-
-@pytest.fixture(scope="module")
-def one_node(exact, tmp_path_factory):
-    run_dir = tmp_path_factory.mktemp("one_node")
-    run(*exact, f"run_dir={run_dir}")
-    return run_dir
-
-
 def torchrun(*nodes):
     """Runs each node's arguments, and returns the exit codes and all output."""
-    env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    env = bare_environment() | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     with Path("torchrun.log").open("w") as log:
         agents = [
             subprocess.Popen([sys.executable, "-m", "torch.distributed.run", *node], env=env, stdout=log, stderr=log)
@@ -69,28 +56,31 @@ def srun(*tasks, count=None, cwds=(None, None, None)):
     return [outcome.code for outcome in outcomes], "".join(outcome.output for outcome in outcomes)
 
 
-def test_two_torchrun_nodes_give_the_result_of_one(exact, one_node, tmp_path):
+@pytest.mark.slow
+def test_two_torchrun_nodes_give_the_result_of_one(exact, unbroken, tmp_path):
     meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     codes, output = torchrun(*([*meeting, f"--node-rank={node}", "-m", "detfit", *exact] for node in (0, 1)))
     assert codes == [0, 0], output
     (run_dir,) = (tmp_path / "runs").iterdir()
-    assert differences(run_dir, one_node) == []
+    assert differences(run_dir, unbroken) == []
 
 
-def test_a_torchrun_restart_goes_on_from_the_checkpoint(exact, one_node, tmp_path):
-    trouble = fault("Trouble", what="die", where="step", nth=11)  # in the second epoch, and never in the shorter rest
+@pytest.mark.slow
+def test_a_torchrun_restart_goes_on_from_the_checkpoint(exact, unbroken, tmp_path):
+    trouble = fault("Trouble", what="die", where="step", nth=18)  # in the third epoch, and never in the shorter rest
     agent = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    codes, output = torchrun([*agent, "-m", "detfit", *exact, *trouble, "resume=auto", "run_dir=run", "epochs=2"])
+    codes, output = torchrun([*agent, "-m", "detfit", *exact, *trouble, "resume=auto", "run_dir=run"])
     assert codes == [0], output
     assert "Resuming" in output
-    assert differences(tmp_path / "run", one_node) == []
+    assert differences(tmp_path / "run", unbroken) == []
 
 
-def test_slurm_tasks_are_signalled_requeued_and_evaluate(exact, one_node, tmp_path):
+def test_slurm_tasks_are_signalled_requeued_and_evaluate(exact, unbroken, tmp_path):
     task = (*exact, "resume=auto", "run_dir=run")
-    assert srun(*[(*task, *fault("Trouble", what="terminate", where="step", nth=3))] * 2)[0] == [143, 143]
+    codes, output = srun(*[(*task, *fault("Trouble", what="terminate", where="step", nth=3))] * 2)
+    assert codes == [143, 143] and output.count("Stopped by a signal") == 1
     assert srun(*[(*task, "+callbacks.Trouble=null")] * 3)[0] == [0, 0, 0]
-    assert differences(tmp_path / "run", one_node) == []
+    assert differences(tmp_path / "run", unbroken) == []
     assert srun(*[("eval", "checkpoint=run/checkpoints/last.ckpt", "run_dir=scores")] * 2)[0] == [0, 0]
     assert (tmp_path / "scores/metrics.json").exists()
 
@@ -116,7 +106,7 @@ def test_ranks_that_see_different_data_or_folders_are_caught(tiny, shapes, tmp_p
 @pytest.mark.parametrize(("what", "rank"), [("hang", 1), ("freeze", 1), ("freeze", 0)])
 def test_a_stuck_task_is_named_without_a_launcher_of_ours(tiny, what, rank):
     codes, output = srun(
-        *[(*tiny, *fault("Trouble", what=what, where="step", rank=rank, nth=2), "guards.hang_seconds=4")] * 2
+        *[(*tiny, *fault("Trouble", what=what, where="step", rank=rank, nth=2), "guards.hang_seconds=3")] * 2
     )
     assert all(codes)
     assert re.findall(r"Rank (\d) is (?:stuck|silent)", output) == [str(rank)]

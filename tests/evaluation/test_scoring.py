@@ -10,15 +10,15 @@ from pycocotools.cocoeval import COCOeval
 
 from detfit.commands import evaluate
 from detfit.config.compose import compose
-from detfit.data.augment import View
-from detfit.data.batches import InferenceShares
+from detfit.data.augment import TransformParams
+from detfit.data.batches import InferenceBatches
 from detfit.data.masks import rle_pixels
 from detfit.data.samples import SampleReader
 from detfit.errors import UserError
 from detfit.evaluation.rows import detection_rows, mask_rle
-from detfit.evaluation.scoring import FIGURES
+from detfit.evaluation.scoring import METRIC_NAMES
+from detfit.inference.validation import score_split
 from detfit.structures import Instances, Resize
-from detfit.training.validation import score_split
 from tests.helpers import coco, load, write_text
 
 engines = pytest.mark.parametrize("engine", ["hotcoco", "pycocotools"])
@@ -38,15 +38,15 @@ def score_records(folder, content, results, engine="hotcoco"):
 
 @engines
 @pytest.mark.parametrize("kind", ["bbox", "segm"])
-def test_the_coco_apis_published_figures(real_data, kind, engine):
+def test_the_coco_apis_published_metrics(real_data, kind, engine):
     folder = real_data / "cocoapi_reference"
     annotations, results = (
         folder / "gt/instances_val2014_100.json",
         folder / f"results/instances_val2014_fake{kind}100_results.json",
     )
     published = (folder / "results/val2014_fake_eval_res.txt").read_text().split(f"type={kind}")[1]
-    figures = score_files(annotations, results, f"val.engine={engine}")
-    ours = [figures[f"{kind}_{name}"] for name in FIGURES]
+    metrics = score_files(annotations, results, f"val.engine={engine}")
+    ours = [metrics[f"{kind}_{name}"] for name in METRIC_NAMES]
     assert [f"{value:.3f}" for value in ours] == re.findall(r"\] = (\S+)", published)[:12]
 
     truth = COCO(annotations)
@@ -60,14 +60,14 @@ def test_the_truth_scores_1_after_the_real_resize_pad_and_decode(shapes, rule):
     dataset, resize, predictions = load(shapes), Resize(rule, 333), []
     split = dataset.splits["val"]
     reader = SampleReader(split, True, masks=True)
-    shares = InferenceShares(reader, resize, batch_size=3)
-    for batch in (batch for number in range(len(shares)) for batch in shares[number].batches):
+    batches = InferenceBatches([split.size(p) for p in range(len(split))], reader.image, resize, batch_size=3)
+    for batch in (batch for number in range(len(batches)) for batch in batches[number].batches):
         for position, size in zip(batch.positions, batch.sizes, strict=True):
-            target = reader.target(position, View.plain(split.size(position), resize))
+            target = reader.target(position, TransformParams.plain(split.size(position), resize))
             found = Instances(target.boxes, target.labels, target.masks.float(), torch.ones(len(target)))
             predictions += detection_rows(found, position, size, split.size(position))
-    figures = score_split(dataset, "val", predictions, list(range(9)), ("bbox", "segm"), "hotcoco").as_json()
-    assert (figures["bbox_ap"], figures["segm_ap"]) == pytest.approx((1, 1))
+    metrics = score_split(dataset, "val", predictions, list(range(9)), ("bbox", "segm"), "hotcoco").as_json()
+    assert (metrics["bbox_ap"], metrics["segm_ap"]) == pytest.approx((1, 1))
 
 
 @engines
@@ -78,15 +78,15 @@ def test_perfect_predictions_score_1_where_pycocotools_alone_goes_wrong(tmp_path
     content = coco([*annotations, {"id": 0, "image_id": "2"}], [{"id": "a"}, {}])
     results = [{"image_id": "a", "category_id": "1", "bbox": box, "score": 0.9} for box in boxes]
     results.append({"image_id": 2, "category_id": 1, "bbox": [10, 20, 30, 40], "score": 0.9})
-    figures = score_records(tmp_path, content, results, engine)
-    assert (figures["bbox_ap"], figures["bbox_ar100"], figures["max_detections"]) == pytest.approx((1, 1, 200))
-    assert (figures["bbox_ap_by_class"], figures["bbox_ap_large"]) == ({"cat": pytest.approx(1)}, None)
+    metrics = score_records(tmp_path, content, results, engine)
+    assert (metrics["bbox_ap"], metrics["bbox_ar100"], metrics["max_detections"]) == pytest.approx((1, 1, 200))
+    assert (metrics["bbox_ap_by_class"], metrics["bbox_ap_large"]) == ({"cat": pytest.approx(1)}, None)
 
 
 @engines
 def test_no_detections_score_0(tmp_path, engine):
-    figures = score_records(tmp_path, coco([{"segmentation": [[10, 20, 40, 20, 40, 60]]}]), [], engine)
-    assert (figures["bbox_ap"], figures["segm_ap"]) == (0, 0)
+    metrics = score_records(tmp_path, coco([{"segmentation": [[10, 20, 40, 20, 40, 60]]}]), [], engine)
+    assert (metrics["bbox_ap"], metrics["segm_ap"]) == (0, 0)
 
 
 @engines
@@ -103,10 +103,10 @@ def test_a_false_alarm_on_an_empty_image_counts_and_one_in_a_crowd_does_not(tmp_
 def test_an_object_without_a_mask_is_left_out_of_mask_ap(tmp_path, engine):
     polygon = [[10, 20, 40, 20, 40, 60, 10, 60]]
     content = coco([{"segmentation": polygon}, {"bbox": [60, 10, 20, 20]}])
-    figures = score_records(
+    metrics = score_records(
         tmp_path, content, [{"image_id": 1, "category_id": 1, "segmentation": polygon, "score": 1}], engine
     )
-    assert (figures["segm_ap"], figures["bbox_ar100"]) == pytest.approx((1, 0.5))
+    assert (metrics["segm_ap"], metrics["bbox_ar100"]) == pytest.approx((1, 0.5))
 
 
 @pytest.mark.parametrize(

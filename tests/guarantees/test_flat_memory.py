@@ -21,12 +21,12 @@ def test_a_leak_is_reported_in_the_right_place(long_run, where, process):
 
 
 def test_a_healthy_run_logs_its_memory_and_stays_quiet(long_run, tmp_path):
-    assert "Memory" not in run(*long_run, "guards.memory_every_seconds=0").output
+    output = run(*long_run, *fault("MeasureMemory"), "guards.memory_every_seconds=0").output
+    assert "Memory" not in output
     readings = [row for row in rows(tmp_path / "run", "system.jsonl") if row["event"] == "memory"]
     assert len(readings) == 60
-    last = readings[-1]
-    assert min(last["ranks_mb"], last["workers_mb"]) > 0
-    assert last["host_mb"] == pytest.approx(last["ranks_mb"] + last["workers_mb"], abs=0.2)
+    assert min(readings[-1]["ranks_mb"], readings[-1]["workers_mb"]) > 0
+    assert readings[-1]["host_mb"] == pytest.approx(float(re.search(r"the job has (\d+) MB", output)[1]), rel=0.15)
 
 
 def test_the_workers_of_a_validation_end_with_it(tiny):

@@ -9,7 +9,7 @@ import torch
 from detfit.errors import UserError
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures import Resize
-from detfit.training.freezing import freeze, hidden_from_autograd
+from detfit.training.optim.freezing import freeze, hidden_from_autograd
 from harness import checkpoint, differences, distance, run
 from tests.helpers import USER_CODE, initial_weights, own_backbone, tiny_config, tiny_model
 
@@ -43,7 +43,7 @@ def test_exactly_the_frozen_weights_stay_on_two_ranks(tiny, tmp_path, setting, p
 )
 def test_a_wrong_freeze_is_an_error(setting, complaint):
     with pytest.raises(UserError, match=complaint):
-        freeze(tiny_model(), tiny_config(f"backbone.freeze={setting}"))
+        freeze(tiny_model(), tiny_config(f"backbone.freeze={setting}").backbone)
 
 
 def test_unfreezing_keeps_the_ranks_in_step_and_resumes_on_either_side(tiny, tmp_path):
@@ -66,12 +66,12 @@ def test_ddp_reduces_what_was_unfrozen(tiny, tmp_path):
     assert not unchanged(tmp_path / "2") & named("backbone")
 
 
-def test_a_backbone_that_thaws_later_costs_no_backward_pass_until_then():
+def test_a_backbone_that_is_unfrozen_later_costs_no_backward_pass_until_then():
     model = tiny_model()
-    thawing = freeze(model, tiny_config("backbone.freeze=all", "backbone.unfreeze_at=1"))
+    frozen = freeze(model, tiny_config("backbone.freeze=all", "backbone.unfreeze_at=1").backbone)
     outputs = []
     model.backbone.register_forward_hook(lambda _, __, maps: outputs.extend(maps))
-    with hidden_from_autograd(thawing):
+    with hidden_from_autograd(frozen):
         model.losses(synthetic_batch([1], Resize("longest", 64), 3, masks=True))
     assert [item.grad_fn for item in outputs] == [None] * 4
     assert all(parameter.requires_grad for parameter in model.backbone.parameters())

@@ -8,7 +8,7 @@ import pytest
 
 from harness import Command, checkpoint, distance, fault, rows, run
 
-LIMIT = 4
+LIMIT = 3
 
 
 def blamed(output):
@@ -22,7 +22,7 @@ def blamed(output):
         ("loader", 2, 2, "loading"),
         ("loader", 0, 3, "loading"),
         ("step", 1, 2, "forward pass"),
-        ("validation", 0, 1, "loading for validation"),
+        ("validation", 0, 1, "validation"),
         ("saving", 0, 1, "saving"),
     ],
 )

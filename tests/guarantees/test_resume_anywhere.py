@@ -9,18 +9,6 @@ from harness import Command, checkpoint, differences, distance, fault, rows, run
 from tests.helpers import initial_weights
 
 
-@pytest.fixture(scope="module")
-def exact(tiny):
-    return (*tiny, "epochs=3", "exact=true", "micro_batch_size=1")
-
-
-@pytest.fixture(scope="module")
-def unbroken(exact, tmp_path_factory):
-    run_dir = tmp_path_factory.mktemp("unbroken")
-    run(*exact, f"run_dir={run_dir}")
-    return run_dir
-
-
 def test_exact_run_through_1_3_and_2_ranks_has_the_same_bits(exact, unbroken, tmp_path):
     run(*exact, "run_dir=run", "stop_at_step=3")
     run("train", "resume=run", "trainer.devices=3", "stop_at_step=8")  # across one validation, and up to the next
@@ -51,7 +39,8 @@ def test_a_resume_on_more_ranks_agrees_to_rounding_and_reads_no_skipped_image(ti
         "stop_at_step=3",
         *fault("Witness", folder="rest"),
     )
-    assert sorted(rows(tmp_path / "rest", "opened.jsonl")) == sorted(rows(tmp_path / "all", "opened.jsonl")[8:])
+    opened, of_the_whole_run = (rows(tmp_path / name, "opened.jsonl") for name in ("rest", "all"))
+    assert len(opened) == 4 and sorted(opened) == sorted(of_the_whole_run[8:])
     weights, expected = (checkpoint(tmp_path / name)["state_dict"] for name in ("run", "unbroken"))
     assert distance(weights, expected) < 1e-3 * distance(initial_weights(), expected)
     assert (
@@ -107,7 +96,7 @@ def test_a_signal_saves_and_exits(tiny, tmp_path, number, victim, code):
             (job.ranks()[1] if victim == "rank" else job.ranks()[1].parent()).send_signal(number)
         outcome = job.wait(20)
     assert outcome.code == code
-    assert "Traceback" not in outcome.output
+    assert "Traceback" not in outcome.output and outcome.output.count("Stopped by a signal") == 1
     assert checkpoint(tmp_path / "run")["global_step"] == rows(tmp_path / "run")[-1]["step"]
 
 
@@ -127,6 +116,29 @@ def test_early_stopping_counts_across_a_resume(tiny, tmp_path):
     assert checkpoint(tmp_path / "run")["global_step"] == 12
     assert checkpoint(tmp_path / "run", "best.ckpt")["global_step"] == 4
     assert "already finished" in run("train", "resume=run").output
+
+
+@pytest.mark.parametrize(
+    "stopper",
+    [fault("StopAt", step=2), ["+callbacks.timer={_target_:lightning.pytorch.callbacks.Timer,duration:{seconds:1.5}}"]],
+    ids=["own", "Timer"],
+)
+def test_a_callbacks_stop_is_a_pause_unless_it_is_early_stopping(tiny, tmp_path, stopper):
+    command, steps = (*tiny, *stopper, "epochs=500", "val.every_epochs=500", "resume=auto", "run_dir=run"), [0]
+    for _ in range(2):
+        assert "Go on with" in run(*command, f"stop_at_step={steps[-1] + 5 if steps[-1] else 400}").output
+        steps.append(checkpoint(tmp_path / "run")["global_step"])
+        command += ("trainer.devices=2",)
+    assert steps[0] < steps[1] < steps[2] and steps[1] < 400
+    assert [row["step"] for row in rows(tmp_path / "run")] == list(range(1, steps[2] + 1))
+
+
+def test_a_resume_corrects_a_monitor_that_was_never_logged(exact, unbroken, tmp_path):
+    output = run(*exact, *fault("CountWorkers"), "val.monitor=val/segm_app", "run_dir=run", expect=2).output
+    assert "val/segm_app was not logged. Add val.monitor=NAME to the resume" in output
+    run("train", "resume=run", "val.monitor=val/segm_ap", "+callbacks.CountWorkers=null")
+    assert differences(tmp_path / "run", unbroken) == []
+    assert "cannot change the recipe" in run("train", "resume=run", "val.monitor=val/bbox_ap", expect=2).output
 
 
 def test_chaos_in_short_form(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from detfit.data.augment import View
+from detfit.data.augment import TransformParams
 from detfit.data.samples import SampleReader
 from detfit.models.rcnn import geometry, heads, pooling
 from detfit.models.rcnn.proposals import Proposals
@@ -22,7 +22,7 @@ def forms(tensors):
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_image_without_objects_moves_like_one_with(shapes, device):
     reader = SampleReader(load(shapes).splits["train"], apply_exif=True, masks=True)
-    samples = [reader.sample(position, View((64, 64), (64, 64))) for position in (0, 7)]
+    samples = [reader.sample(position, TransformParams((64, 64), (64, 64))) for position in (0, 7)]
     full, empty = Batch.collate(samples, (64, 64)).to(device).targets
     assert len(full) > len(empty) == 0
     assert forms(vars(empty).values()) == forms(vars(full).values())

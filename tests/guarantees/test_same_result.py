@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from detfit.data.batches import TrainingShares
+from detfit.data.batches import TrainingBatches
 from detfit.data.demo import write_shapes
-from detfit.data.plan import Sharing, StepPlan, Timeline
+from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
 from detfit.structures import Resize
 from harness import TINY, checkpoint, differences, distance, fault, rows, run
@@ -27,6 +27,7 @@ def in_order(by_rank):
 
 def assert_same_run(folder, reference):
     steps, expected = ([row for row in rows(f) if "train/lr" in row] for f in (folder, reference))
+    assert len(steps) == 5
     assert [row["train/lr"] for row in steps] == [row["train/lr"] for row in expected]
     # AdamW hides a wrong scale of the gradient, so the norm is compared as well.
     for key in ("train/loss", "train/grad_norm"):
@@ -36,17 +37,20 @@ def assert_same_run(folder, reference):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "placements"),
+    ("recipe", "samples", "placements"),
     [
-        pytest.param(["batch_size=5"], [(2, 0), (3, 2), (1, 1)], id="a batch that does not divide"),
-        pytest.param(["batch_size=4", "optim=muon", "augment=crops", "augment.crop=0.7"], [(2, 0)], id="Muon on crops"),
+        pytest.param(["batch_size=5"], 24, [(2, 0), (3, 2), (1, 1)], id="a batch that does not divide"),
         pytest.param(
-            ["batch_size=2", "optim=sgd", "augment=copy_paste"], [(2, 1), (3, 0)], id="more ranks than images"
+            ["batch_size=4", "optim=muon", "augment=crops", "augment.crop=0.7"], 18, [(2, 0)], id="Muon on crops"
+        ),
+        pytest.param(
+            ["batch_size=2", "optim=sgd", "augment=copy_paste"], 10, [(2, 1), (3, 0)], id="more ranks than images"
         ),
     ],
 )
-def test_five_steps_agree_on_any_ranks_and_workers(tiny, tmp_path, recipe, placements):
+def test_five_steps_agree_on_any_ranks_and_workers(tiny, tmp_path, recipe, samples, placements):
     _, expected = five_steps(tiny, tmp_path / "alone", 1, *recipe)
+    assert len(in_order(expected)) == samples
     for ranks, workers in placements:
         folder = tmp_path / f"{ranks}-{workers}"
         output, seen = five_steps(tiny, folder, ranks, *recipe, f"data.workers={workers}")
@@ -64,13 +68,13 @@ def test_a_large_micro_batch_still_uses_every_rank(tiny, tmp_path):
 def test_micro_batch_size_is_only_a_memory_setting(shapes):
     split, model = load(shapes).splits["train"], tiny_model("model.rois_per_image=64").train()
     plan = StepPlan(split, seed=0, batch_size=14, timeline=Timeline(1, 1))
-    shares = TrainingShares(
+    batches = TrainingBatches(
         SampleReader(split, True, masks=True), plan, None, 0, Resize("longest", 96), tiny_config().augment, 0
     )
 
     def gradient(micro_batch_size):
         model.zero_grad()
-        for batch in replace(shares, sharing=Sharing(1, micro_batch_size, False))[0].batches:
+        for batch in replace(batches, sharding=Sharding(1, micro_batch_size, False))[0].batches:
             (sum(term.mean() for term in model.losses(batch).values()) * len(batch)).backward()
         return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
@@ -80,10 +84,15 @@ def test_micro_batch_size_is_only_a_memory_setting(shapes):
 
 
 def test_exact_gives_the_same_bits_on_any_ranks_and_threads(tiny, tmp_path):
-    for ranks, threads in ((1, "2"), (3, "1")):
-        settings = ["exact=true", "batch_size=5", "micro_batch_size=1", f"trainer.devices={ranks}"]
-        run(*tiny, *settings, f"run_dir={ranks}", env={"OMP_NUM_THREADS": threads})
+    recipe = (*tiny, "exact=true", "batch_size=5", "micro_batch_size=1")
+    run(*recipe, "run_dir=1", threads=2)
+    run(*recipe, "run_dir=3", "trainer.devices=3", env={"OMP_NUM_THREADS": "1"})
     assert differences(tmp_path / "1", tmp_path / "3") == []
+
+
+def test_exact_refuses_to_step_once_its_settings_were_changed(exact, tmp_path):
+    assert "changed torch.set_num_threads" in run(*exact, *fault("ResetThreads"), "run_dir=run", expect=2).output
+    assert rows(tmp_path / "run") == []
 
 
 def test_exact_refuses_a_model_without_deterministic_kernels(tiny, tmp_path):
@@ -101,7 +110,7 @@ def test_loss_groups_make_dropout_independent_of_the_rank_count(tiny, tmp_path):
             not in run(*recipe, "loss_group_size=2", f"trainer.devices={ranks}", f"run_dir={ranks}").output
         )
     losses = [[row["train/loss"] for row in rows(tmp_path / name)] for name in "13"]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert len(losses[0]) == 3 and losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
 def test_sources_of_5_and_200_images_train_alike_on_1_and_4_ranks(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from detfit.evaluation.scoring import FIGURES
+from detfit.evaluation.scoring import METRIC_NAMES
 from harness import checkpoint, rows, run
 from tests.helpers import USER_CODE, edit_json
 
@@ -33,19 +33,19 @@ def with_val_images(shapes, root, positions):
     return f"data.root={root}"
 
 
-def test_any_rank_count_gives_the_figures_of_training_and_of_pycocotools(trained, shapes, tmp_path):
-    figures, predictions = evaluate(trained, tmp_path / "1", 1)
-    assert figures["images"] == 9
-    assert figures["segm_ap50"] > 0.02, "a model that finds nothing would prove nothing"
-    assert figures["segm_ap"] == pytest.approx(rows(trained)[-1]["val/segm_ap"], abs=1e-9)
+def test_any_rank_count_gives_the_metrics_of_training_and_of_pycocotools(trained, shapes, tmp_path):
+    metrics, predictions = evaluate(trained, tmp_path / "1", 1)
+    assert metrics["images"] == 9
+    assert metrics["segm_ap50"] > 0.02, "a model that finds nothing would prove nothing"
+    assert metrics["segm_ap"] == pytest.approx(rows(trained)[-1]["val/segm_ap"], abs=1e-9)
     for ranks in (2, 3):
-        assert evaluate(trained, tmp_path / str(ranks), ranks) == [figures, predictions]
+        assert evaluate(trained, tmp_path / str(ranks), ranks) == [metrics, predictions]
 
     truth = COCO(shapes / "annotations/instances_val.json")
     for kind in ("bbox", "segm"):
         oracle = COCOeval(truth, truth.loadRes(str(tmp_path / "3/predictions.json")), kind)
         oracle.evaluate(), oracle.accumulate(), oracle.summarize()
-        ours = [figures[f"{kind}_{name}"] for name in FIGURES]
+        ours = [metrics[f"{kind}_{name}"] for name in METRIC_NAMES]
         assert [-1 if value is None else value for value in ours] == pytest.approx(list(oracle.stats), abs=1e-12)
 
 

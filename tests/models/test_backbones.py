@@ -6,7 +6,7 @@ from torch import nn
 
 from detfit.errors import UserError
 from detfit.models.backbones import check_backbone
-from detfit.models.build import Blueprint, rebuild_detector
+from detfit.models.build import ModelSpec, rebuild_detector
 from detfit.models.timm_backbones import timm_backbone
 from tests.helpers import CLASSES, tiny_config, tiny_model
 from tests.user_code.plugins import Convs
@@ -51,7 +51,7 @@ def test_pretrained_batch_norm_is_frozen_and_a_rebuild_finds_the_same_model(tmp_
     assert not norm.training and not norm.weight.requires_grad
 
     (tmp_path / file).unlink()
-    again = rebuild_detector(tiny_config(f"backbone.weights={file}"), Blueprint(CLASSES, [], 100), model.state_dict())
+    again = rebuild_detector(tiny_config(f"backbone.weights={file}"), ModelSpec(CLASSES, [], 100), model.state_dict())
     assert norms(again) == {"BatchNorm2d"}
     assert [(n, p.requires_grad) for n, p in again.named_parameters()] == [
         (n, p.requires_grad) for n, p in model.named_parameters()

@@ -8,7 +8,7 @@ from torchvision.ops import box_iou
 
 import detfit
 from detfit.config.compose import compose
-from detfit.models.build import Blueprint, build_detector, checkpoint_activations, describe_network, rebuild_detector
+from detfit.models.build import ModelSpec, build_detector, checkpoint_activations, describe_network, rebuild_detector
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures import Resize
 from harness import TINY, checkpoint, distance, rows, run
@@ -16,7 +16,7 @@ from tests import tiny_hub
 from tests.helpers import CLASSES
 from tests.user_code.plugins import Branching
 
-RCNN = [*TINY, "model.score_threshold=0"]
+RCNN = [*TINY, "model.score_threshold=0", "model.nms_threshold=0.5"]
 MODELS = {
     "mask_rcnn": RCNN,
     "faster_rcnn": [*RCNN, "model=faster_rcnn_light"],
@@ -35,8 +35,8 @@ def settings(request, tmp_path):
 
 def build(settings):
     config = compose(settings).config
-    blueprint = Blueprint(CLASSES, [], 100, 2.0, describe_network(config))
-    return build_detector(config, blueprint), config, blueprint
+    spec = ModelSpec(CLASSES, [], 100, 2.0, describe_network(config))
+    return build_detector(config, spec), config, spec
 
 
 def batch_for(model, config, counts=(1, 2)):
@@ -52,9 +52,9 @@ def test_losses_gradients_predictions_and_no_collective(settings):
 
 
 def test_a_rebuilt_model_has_the_same_parameters_in_the_same_order(settings, tmp_path):
-    model, config, blueprint = build(settings)
+    model, config, spec = build(settings)
     shutil.rmtree(tmp_path / "hub", ignore_errors=True)
-    again = rebuild_detector(config, blueprint, model.state_dict())
+    again = rebuild_detector(config, spec, model.state_dict())
     assert [(n, p.requires_grad) for n, p in again.named_parameters()] == [
         (n, p.requires_grad) for n, p in model.named_parameters()
     ]
@@ -74,6 +74,7 @@ def test_one_and_two_ranks_give_the_same_update(settings, shapes, tmp_path):
     assert "val/bbox_ap" in rows(tmp_path / "2")[-1]
 
 
+@pytest.mark.slow
 def test_it_overfits_a_few_images(settings):
     torch.manual_seed(0)
     model, config, _ = build(settings)
@@ -147,3 +148,15 @@ def test_the_checks_catch_a_users_mistakes(losses, complaint):
     detfit.check_detector(Sound(), 3)
     with pytest.raises(detfit.UserError, match=complaint):
         detfit.check_detector(type("Broken", (Sound,), {"losses": losses})(), 3)
+
+
+def test_a_live_batch_norm_is_named_by_the_check_and_by_training(messages):
+    model = Sound()
+    model.norm = torch.nn.BatchNorm2d(8)
+    with pytest.raises(detfit.UserError, match="trains the BatchNorm layers norm"):
+        detfit.check_detector(model, 3)
+    model.norm.running_var += 1
+    detfit.check_detector(model, 3)
+    assert messages == ["Training will freeze the pretrained BatchNorm layers norm."]
+    build(RCNN)
+    assert "GroupNorm replaces backbone.body.conv1.1" in messages[1]

@@ -5,15 +5,15 @@ import safetensors.torch
 import torch
 
 from detfit.errors import UserError
-from detfit.models.build import Blueprint, build_detector
-from detfit.training.prepare import initial_weights
+from detfit.models.build import ModelSpec, build_detector
+from detfit.training.setup.prepare import initial_weights
 from harness import checkpoint
 from tests.helpers import CLASSES, tiny_config, tiny_model
 
 
 def started_from(path, classes=CLASSES):
-    config = tiny_config(f"init_from={path}")
-    return build_detector(config, Blueprint(classes, [], 100), initial_weights(config)).state_dict()
+    config, spec = tiny_config(f"init_from={path}"), ModelSpec(classes, [], 100)
+    return build_detector(config, spec, initial_weights(config, spec)).state_dict()
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "model.", "_orig_mod.", "module.model._orig_mod."])
@@ -25,12 +25,14 @@ def test_any_form_with_any_prefix(tmp_path, messages, form, prefix):
         safetensors.torch.save_file(weights, tmp_path / form)
     else:
         torch.save({"state_dict": weights, "epoch": 3} if "lightning" in form else weights, tmp_path / form)
+    messages.clear()
     torch.testing.assert_close(started_from(form), source, rtol=0, atol=0)
     assert f"loaded {len(source)} of {len(source)} tensors" in messages[0]
 
 
 def test_what_was_not_loaded_is_reported(tmp_path, messages):
     torch.save(tiny_model(classes=["one"]).state_dict() | {"extra": torch.ones(1)}, tmp_path / "w.pth")
+    messages.clear()
     started_from("w.pth")
     _, not_loaded, not_used = messages[0].splitlines()
     assert "roi_heads.box_predictor.cls_score.weight" in not_loaded

@@ -11,12 +11,14 @@ from torchvision.models import detection
 from torchvision.transforms.v2 import functional as F
 
 from detfit.config.compose import compose
-from detfit.data.augment import View
+from detfit.data.augment import TransformParams
 from detfit.errors import UserError
-from detfit.models.build import Blueprint, build_detector, describe_network, pretrained_classes, resize_for
+from detfit.models.build import ModelSpec, build_detector, describe_network, pretrained_classes, resize_for
 from detfit.models.synthetic import synthetic_batch
 from detfit.models.timm_backbones import timm_backbone
 from detfit.structures import Batch, Resize, Sample
+from detfit.training.setup.checks import check_settings
+from detfit.training.setup.prepare import initial_weights
 from harness import checkpoint, run
 from tests import tiny_hub
 
@@ -26,17 +28,20 @@ EXAMPLE = Path(__file__).parents[2] / "examples/own_backbone"
 def pretrained(*settings, classes=None):
     config = compose(settings).config
     network = describe_network(config)
-    blueprint = Blueprint(classes or pretrained_classes(config, network), [], 100, 1.0, network)
-    model = build_detector(config, blueprint).eval()
-    return model, resize_for(config, blueprint, model.pad_multiple)
+    spec = ModelSpec(classes or pretrained_classes(config, network), [], 100, 1.0, network)
+    model = build_detector(config, spec).eval()
+    return model, resize_for(config, spec, model.pad_multiple)
 
 
 @torch.no_grad()
 def predict(model, resize, image):
-    view = View.plain(tuple(image.shape[1:]), resize)
-    return model.predict(Batch.collate([Sample(view.image(image), 0)], resize.padded([view.size])))[0], view.size
+    view = TransformParams.plain(tuple(image.shape[1:]), resize)
+    return model.predict(Batch.collate([Sample(view.image(F.to_pil_image(image)), 0)], resize.padded([view.size])))[
+        0
+    ], view.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "builder"), [("mask_rcnn_r50_coco", "maskrcnn"), ("faster_rcnn_r50_coco", "fasterrcnn")]
 )
@@ -125,6 +130,7 @@ def test_a_model_that_brings_its_own_backbone_takes_no_other(setting):
         compose(["model=detr", setting])
 
 
+@pytest.mark.slow
 def test_the_published_detr_gives_its_publishers_outputs_and_has_auxiliary_losses():
     try:
         model, _ = pretrained("model=detr", "image_size=96")
@@ -138,6 +144,7 @@ def test_the_published_detr_gives_its_publishers_outputs_and_has_auxiliary_losse
     assert len(outputs.auxiliary_outputs) == 5
 
 
+@pytest.mark.slow
 def test_dinov2_gives_the_features_of_its_publishers_code():
     try:
         backbone = timm_backbone("facebook/dinov2-small", pretrained=True, weights=None).eval()
@@ -165,3 +172,23 @@ def test_the_example_backbone_trains_on_two_ranks_and_resumes_from_another_folde
     (tmp_path / "elsewhere").mkdir()
     run("train", "resume=../run", "trust_code=true", cwd=tmp_path / "elsewhere")
     assert checkpoint(tmp_path / "run")["global_step"] == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("classes", [["dog", "balloon"], [f"class {number}" for number in range(90)]], ids=len)
+def test_init_from_loads_all_of_a_torchvision_checkpoint_as_model_weights_does(tmp_path, messages, classes):
+    stock = detection.maskrcnn_resnet50_fpn_v2().state_dict()
+    torch.save(stock, tmp_path / "coco.pth")
+    config, spec = compose(["model=mask_rcnn_r50_coco", "init_from=coco.pth"]).config, ModelSpec(classes, [], 100)
+    weights = build_detector(config, spec, initial_weights(config, spec)).state_dict()
+    assert "loaded 363 of 363 tensors" in messages[0]
+    assert torch.equal(weights["fpn.layer_blocks.0.0.weight"], stock["backbone.fpn.layer_blocks.0.0.weight"])
+    head = "roi_heads.box_predictor.cls_score.weight"
+    assert torch.equal(weights[head][1], stock[head][18 if classes[0] == "dog" else 1])
+
+
+def test_a_micro_batch_below_the_loss_group_is_said_to_do_nothing(messages):
+    check_settings(compose(["model=detr"]).config, [])
+    assert messages == []
+    check_settings(compose(["model=detr", "micro_batch_size=1"]).config, [])
+    assert "micro_batch_size=1 does not apply" in messages[0] and "with loss_group_size=1" in messages[0]

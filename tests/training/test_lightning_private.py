@@ -6,7 +6,7 @@ import signal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from detfit.training.lightning_private import leave_signals_alone, seek
+from detfit.training.lightning_private import leave_signals_alone, run_validation_loop, seek, validate_on_request_only
 
 
 class Counter(LightningModule):
@@ -30,6 +30,23 @@ def test_seek_moves_the_counters_and_the_signal_handler_stays():
     leave_signals_alone(trainer)
     trainer.fit(module, [0, 1])
     assert module.seen == [(3, 70, handler), (3, 71, handler), (4, 72, handler), (4, 73, handler)]
+
+
+def test_validation_runs_when_it_is_asked_for_and_only_then():
+    class Validating(Counter):
+        def validation_step(self, *_):
+            self.seen.append((self.global_step, self.trainer.validating, self.training))
+
+        def on_train_batch_end(self, *_):
+            self.seen.pop()
+            if self.global_step == 3:
+                run_validation_loop(self.trainer)
+            assert self.trainer.training and self.training
+
+    module, trainer = Validating(), Trainer(accelerator="cpu", max_epochs=2, barebones=True)
+    validate_on_request_only(trainer)
+    trainer.fit(module, [0, 1], torch.utils.data.DataLoader([0]))
+    assert module.seen == [(3, True, False)]
 
 
 def test_the_broadcast_before_each_step_is_still_the_one_that_is_switched_off():

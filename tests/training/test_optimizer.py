@@ -3,9 +3,9 @@ from copy import deepcopy
 import pytest
 import torch
 
-from detfit.training.ema import Ema
-from detfit.training.muon import Muon, orthogonalised
-from detfit.training.optimizer import build_optimizer, lr_factor, set_lr
+from detfit.training.optim.ema import Ema
+from detfit.training.optim.muon import Muon, orthogonalised
+from detfit.training.optim.optimizer import build_optimizer, lr_factor, set_lr
 from tests.helpers import tiny_config, tiny_model
 
 

@@ -10,7 +10,7 @@ from benchmarks.annotations import COCO_IMAGES, generated, open_in_detfit
 from benchmarks.measuring import Figures, Options, at_most, in_fresh_process, in_turns
 from detfit.config.compose import compose
 from detfit.data.demo import write_shapes
-from detfit.models.build import Blueprint, build_detector, resize_for
+from detfit.models.build import ModelSpec, build_detector, resize_for
 from detfit.models.synthetic import synthetic_batch
 from harness import TINY, run
 
@@ -43,9 +43,9 @@ def _compared(what: str, options: Options, measure, small: int, large: int, unit
 
 def _pass(objects: int) -> Figures:
     config = compose(["+experiment=coco_seg", "backbone.pretrained=false"]).config
-    blueprint = Blueprint(["thing"], [1], max(100, objects))
-    model = build_detector(config, blueprint).train()
-    batch = synthetic_batch([objects], resize_for(config, blueprint, model.pad_multiple), 1, masks=True)
+    spec = ModelSpec(["thing"], [1], max(100, objects))
+    model = build_detector(config, spec).train()
+    batch = synthetic_batch([objects], resize_for(config, spec, model.pad_multiple), 1, masks=True)
     for _ in range(2):  # the first is the warm-up
         start = time.perf_counter()
         sum(model.losses(batch).values()).sum().backward()

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from detfit.training import module
-from detfit.training.guards import StepGuard
+from detfit.training.controller import RunController
 
 WARM_UP_STEPS = 6
 
@@ -21,10 +21,9 @@ class Stopwatch(Callback):
         self._path, self._guard_seconds, self._mask_regions = Path(path), 0.0, 0
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        module.agree = self._counted(module.agree)
-        for guard in (callback for callback in trainer.callbacks if isinstance(callback, StepGuard)):
-            guard.on_train_batch_start = self._counted(guard.on_train_batch_start)
-            guard.check = self._counted(guard.check)
+        module.reduce_step = self._counted(module.reduce_step)
+        for guard in (guard for own in trainer.callbacks if isinstance(own, RunController) for guard in own.guards):
+            guard.flags, guard.check = self._counted(guard.flags), self._counted(guard.check)
         pl_module.model.roi_heads.mask_head.register_forward_pre_hook(self._count_regions)
         self._first = time.perf_counter()
 

@@ -62,7 +62,7 @@ def _detfit(found: list[Instances], truths: list[list[Row]]) -> float:
     rows = [row for position, item in enumerate(found) for row in detection_rows(item, position, SIZE, SIZE)]
     truth = Truth(["a", "b"], [SIZE] * IMAGES, [row for image in truths for row in image], DETECTIONS)
     find_errors(truth.rows, rows, range(IMAGES))
-    return [score(truth, rows, kind, range(IMAGES), "hotcoco") for kind in ("bbox", "segm")][1].figures["ap"]
+    return [score(truth, rows, kind, range(IMAGES), "hotcoco") for kind in ("bbox", "segm")][1].metrics["ap"]
 
 
 def _image(position: int) -> tuple[Instances, list[Row]]:

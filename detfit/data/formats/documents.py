@@ -1,13 +1,13 @@
 """Reading text, JSON, YAML and XML that other people's tools wrote, within limits and without running any of it."""
 
-import codecs
 import io
-import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from xml.etree.ElementTree import Element, ParseError
 
+import chardet
 import msgspec
 import yaml
 from defusedxml import DefusedXmlException, ElementTree
@@ -22,20 +22,23 @@ MAX_DEPTH = 100
 
 T = TypeVar("T")
 
+# Class names are too short to tell the other legacy encodings from these two.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030")
+_STRING_OR_NON_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)')
 
-def read_text(path: Path, problems: Problems, limit: int = MAX_TEXT_BYTES) -> str:
-    return _decode(_read_bytes(path, limit), path, problems)
 
-
-def _decode(raw: bytes, path: Path, problems: Problems) -> str:
-    encoding = _encoding(raw)
+def read_text(path: Path, problems: Problems, limit: int = MAX_TEXT_BYTES, encoding: str = "") -> str:
     try:
+        if path.stat().st_size > limit:
+            raise UserError(f"{path} is larger than the limit of {limit // 2**20} MiB. Split it into several sources.")
+        raw = path.read_bytes()
+        if not encoding and not (encoding := _encoding(raw)).lower().startswith(("ascii", "utf")):
+            problems.add("legacy_encoding", f"{path} ({encoding})")
         return raw.decode(encoding)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     except (UnicodeError, LookupError):
-        if encoding != "utf-8-sig":
-            raise UserError(f"{path} is not valid {encoding}. Save it as UTF-8.") from None
-    problems.add("legacy_encoding", str(path))
-    return raw.decode("cp1252", errors="replace")
+        raise UserError(f"{path} is not valid {encoding}. Save it as UTF-8.") from None
 
 
 def read_lines(path: Path, problems: Problems) -> list[str]:
@@ -45,25 +48,18 @@ def read_lines(path: Path, problems: Problems) -> list[str]:
 
 def read_head(path: Path) -> str:
     """The start of a file, to recognise its format by."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(2**16)
-        return raw.decode(_encoding(raw), errors="ignore")
-    except (OSError, LookupError, UnicodeError):
-        return ""
+    with suppress(OSError), path.open("rb") as file:
+        return (raw := file.read(2**16)).decode(_encoding(raw), errors="ignore")
+    return ""
 
 
 def read_json(path: Path, shape: type[T], problems: Problems) -> T:
     """Parse into `shape`, taking numbers written as strings too."""
-    raw = _read_bytes(path, MAX_JSON_BYTES)
-    is_plain = raw.isascii() and _encoding(raw) == "utf-8-sig"  # and can be parsed without a copy
-    text = raw if is_plain else _decode(raw, path, problems)
+    text = read_text(path, problems, MAX_JSON_BYTES)
+    if "NaN" in text or "Infinity" in text:  # Python writes these bare, and msgspec reads them only as strings
+        text = _STRING_OR_NON_FINITE.sub(lambda found: f'"{found[1]}"' if found[1] else found[0], text)
     try:
-        try:
-            return msgspec.json.decode(text, type=shape, strict=False)
-        except (msgspec.DecodeError, UnicodeError):
-            # The slow parser takes the NaN that Python writes, and gives a syntax error's line.
-            return msgspec.convert(json.loads(text), shape, strict=False)
+        return msgspec.json.decode(text, type=shape, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"{path} has a record of the wrong form: {error}. Correct or remove that record.") from None
     except ValueError as error:
@@ -87,7 +83,8 @@ def read_yaml(path: Path, problems: Problems) -> Any:
 
 
 def read_xml(path: Path, problems: Problems) -> Element:
-    text = re.sub(r"^\s*<\?xml[^>]*>", "", read_text(path, problems))
+    declared = re.match(r"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", read_head(path), re.IGNORECASE)
+    text = re.sub(r"^\s*<\?xml[^>]*>", "", read_text(path, problems, encoding=declared[1] if declared else ""))
     try:
         depth = 0
         events = ElementTree.iterparse(io.StringIO(text), events=("start", "end"))
@@ -107,21 +104,5 @@ def _too_deep(path: Path) -> UserError:
     return UserError(f"{path} is nested more than {MAX_DEPTH} levels deep, as no annotation file is. Export it again.")
 
 
-def _read_bytes(path: Path, limit: int) -> bytes:
-    try:
-        if path.stat().st_size > limit:
-            raise UserError(f"{path} is larger than the limit of {limit // 2**20} MiB. Split it into several sources.")
-        return path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-
-
 def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in raw[:2]:
-        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    declared = re.match(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""", raw[:200])
-    return declared[1].decode() if declared and not declared[1].lower().startswith(b"utf") else "utf-8-sig"
+    return chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"

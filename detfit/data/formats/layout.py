@@ -37,9 +37,8 @@ def find_layout(source: Source, tree: Tree, problems: Problems) -> dict[str, Spl
     layout = {} if source.train.annotations else _recognise(source, tree, problems)
     for split in SPLITS:
         paths = getattr(source, split)
-        annotations, images = (
-            _existing(tree.root, getattr(paths, key), split, key) for key in ("annotations", "images")
-        )
+        annotations = _existing(tree.root, paths.annotations, split, "annotations")
+        images = _existing(tree.root, paths.images, split, "images")
         if annotations:
             by_name = "yolo" if annotations.name == "classes.txt" else _FORMAT_BY_SUFFIX.get(annotations.suffix.lower())
             layout[split] = SplitFiles(source.format or by_name or "voc", annotations, images)
@@ -73,9 +72,8 @@ def _recognise(source: Source, tree: Tree, problems: Problems) -> dict[str, Spli
 
 def _as_settings(reading: dict[str, SplitFiles], root: Path) -> str:
     settings = {f"data.format={files.format}": None for files in reading.values()}
-    settings |= {
-        f"data.{split}.annotations={os.path.relpath(f.annotations, root)}": None for split, f in reading.items()
-    }
+    for split, files in reading.items():
+        settings[f"data.{split}.annotations={os.path.relpath(files.annotations, root)}"] = None
     return shlex.join(settings)
 
 

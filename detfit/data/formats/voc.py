@@ -11,13 +11,14 @@ from detfit.data.formats.tree import Tree, folded, path_parts, split_named_in, s
 from detfit.data.problems import Problems
 from detfit.errors import UserError
 
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
 
 def recognise(tree: Tree, problems: Problems) -> list[dict[str, Path]]:
     """Each split's annotations are a list from ImageSets/Main, or a folder of XML files."""
     first_in_folder = {file.rpartition("/")[0]: file for file in reversed(tree.with_suffix(".xml"))}
-    folders = [
-        name for name, file in first_in_folder.items() if re.search(r"<annotation[\s>]", read_head(tree.root / file))
-    ]
+    heads = {name: read_head(tree.root / file) for name, file in first_in_folder.items()}
+    folders = [name for name, head in heads.items() if re.search(r"<annotation[\s>]", head)]
     if not folders:
         return []
     lists: dict[Path, dict[str, Path]] = {}
@@ -56,9 +57,7 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
         for number, element in enumerate(root.findall("object"), 1):
             record = f"object {number}"
             name = class_name(element.findtext("name") or "")
-            x1, y1, x2, y2 = (
-                _number(element, f"bndbox/{tag}", file, record) for tag in ("xmin", "ymin", "xmax", "ymax")
-            )
+            x1, y1, x2, y2 = (_number(element, f"bndbox/{tag}", file, record) for tag in _CORNERS)
             if not name or x1 is None or y1 is None or x2 is None or y2 is None:
                 raise UserError(
                     f"{file}, {record}: it needs a <name> and a <bndbox> with four corners. Complete or remove it."

@@ -29,9 +29,8 @@ _LARGEST_FRACTION = 2.0  # beyond this a coordinate is in pixels, not a box that
 def recognise(tree: Tree, problems: Problems) -> list[dict[str, Path]]:
     """One reading for each class list in the tree. Every split of a reading has that file as its annotations."""
     files = [tree.root / file for file in tree.with_suffix(".yaml", ".yml")]
-    files = [
-        file for file in files if re.search(r"""(^|[\r{,])\s*["']?names["']?\s*:""", read_head(file), re.MULTILINE)
-    ]
+    names_key = re.compile(r"""(^|[\r{,])\s*["']?names["']?\s*:""", re.MULTILINE)
+    files = [file for file in files if names_key.search(read_head(file))]
     files = files or [tree.root / file for file in tree.files if file.rpartition("/")[2] in _NAME_FILES][:1]
     return [dict.fromkeys(_images_by_split(file, tree, problems) or ["train"], file) for file in files]
 
@@ -149,9 +148,8 @@ def _images_by_split(path: Path, tree: Tree, problems: Problems) -> dict[str, li
             if place is None and split == "train":
                 raise UserError(f"{path}: train is {entry}, which is not under {tree.root}. Correct that line.")
             if place is not None:
-                by_split.setdefault(split, []).extend(
-                    _images_in(place) if place.is_dir() else _listed(place, split, tree)
-                )
+                images = _images_in(place) if place.is_dir() else _listed(place, split, tree)
+                by_split.setdefault(split, []).extend(images)
             elif entry not in ("null", "~"):
                 problems.add("absent_split", f"{split}: {entry}")
     if not declared:

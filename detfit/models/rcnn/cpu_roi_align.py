@@ -65,8 +65,5 @@ class _WeightedRows(torch.autograd.Function):
         ascending, order = rows.flatten().sort(stable=True)
         offsets = torch.searchsorted(ascending, torch.arange(ctx.table_rows, device=rows.device))
         readers, weights = order // rows.shape[1], weights.flatten()[order]
-        return (
-            F.embedding_bag(readers, gradient.contiguous(), offsets, mode="sum", per_sample_weights=weights),
-            None,
-            None,
-        )
+        summed = F.embedding_bag(readers, gradient.contiguous(), offsets, mode="sum", per_sample_weights=weights)
+        return summed, None, None

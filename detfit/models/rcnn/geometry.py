@@ -18,10 +18,8 @@ class BoxCoder(NamedTuple):
     scale_weight: float
 
     def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
-        (centres, sides), (reference_centres, reference_sides) = (
-            _centres_and_sides(boxes),
-            _centres_and_sides(references),
-        )
+        centres, sides = _centres_and_sides(boxes)
+        reference_centres, reference_sides = _centres_and_sides(references)
         shift, scale = (centres - reference_centres) / reference_sides, torch.log(sides / reference_sides)
         return torch.cat([self.shift_weight * shift, self.scale_weight * scale], dim=-1)
 
@@ -69,17 +67,17 @@ def match(truth: Tensor, candidates: Tensor, low: float, high: float, rescue: bo
 def sample(matches: Matches, identities: Tensor, seed: int, total: int, positive_share: float) -> Tensor:
     """Up to `total` random candidates, the positives first.
 
-    A candidate's luck is a hash of the image's seed and its own identity. Unlike `randperm` that is the same on every
-    device, and a rounding error that adds or moves one candidate leaves the choice of the others alone.
+    A candidate's priority is a hash of the image's seed and its own identity. Unlike `randperm` that is the same on
+    every device, and a rounding error that adds or moves one candidate leaves the choice of the others alone.
     """
-    luck = _hash(identities, seed)
+    priority = _hash(identities, seed)
 
-    def luckiest(eligible: Tensor, count: int) -> Tensor:
-        keys, chosen = torch.where(eligible, luck, -1).topk(min(count, len(luck)))
+    def highest(eligible: Tensor, count: int) -> Tensor:
+        keys, chosen = torch.where(eligible, priority, -1).topk(min(count, len(priority)))
         return chosen[keys >= 0]
 
-    positives = luckiest(matches.positive, int(total * positive_share))
-    return torch.cat([positives, luckiest(matches.negative, total - len(positives))])
+    positives = highest(matches.positive, int(total * positive_share))
+    return torch.cat([positives, highest(matches.negative, total - len(positives))])
 
 
 def _hash(values: Tensor, seed: int) -> Tensor:

@@ -10,7 +10,6 @@ from detfit.config.schema import RcnnModel
 from detfit.models.backbones import Backbone, channels_last, feature_maps
 from detfit.models.detector import ClassRows, Detector, PixelNorm
 from detfit.models.norms import group_norm
-from detfit.models.rcnn.cpu_convolution import use_winograd
 from detfit.models.rcnn.geometry import LossTerm
 from detfit.models.rcnn.heads import RegionHeads, assign_regions, moved
 from detfit.models.rcnn.proposals import AnchorScores, ProposalNetwork, Proposals
@@ -34,7 +33,7 @@ class Rcnn(Detector):
         self.rpn = ProposalNetwork(config, [*strides, 2 * strides[-1]])
         self.roi_heads = RegionHeads(config, strides, class_count, norm)
         for part in (self.fpn, self.rpn, self.roi_heads):
-            use_winograd(channels_last(part))
+            channels_last(part)
         self.config, self.max_detections, self.score_threshold = config, max_detections, config.score_threshold
         self.pad_multiple = max(self.pad_multiple, strides[-1])
         # Crowded images need more proposals than detections.
@@ -44,10 +43,8 @@ class Rcnn(Detector):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         features, scores = self.features(self.pixel_norm(batch.images, batch.sizes))
         proposals = self._proposals(scores, self._sizes(batch), self.train_proposals)
-        regions = [
-            assign_regions(found, target, seed, self.config.rois_per_image)
-            for found, target, seed in zip(proposals, batch.targets, batch.seeds, strict=True)
-        ]
+        images = zip(proposals, batch.targets, batch.seeds, strict=True)
+        regions = [assign_regions(found, target, seed, self.config.rois_per_image) for found, target, seed in images]
         terms = self.rpn.losses(features, scores, batch) | self.roi_heads.box_losses(features, regions)
         if self.config.masks:
             terms["mask"] = self.roi_heads.mask_loss(features, regions, batch.targets)
@@ -63,10 +60,8 @@ class Rcnn(Detector):
             return found
         boxes = [item.boxes for item in found]
         masks = self.roi_heads.mask_logits(features, boxes, torch.cat([item.labels for item in found]) + 1).sigmoid()
-        return [
-            replace(item, masks=own, mask_regions=item.boxes)
-            for item, own in zip(found, _by_image(masks, boxes), strict=True)
-        ]
+        images = zip(found, _by_image(masks, boxes), strict=True)
+        return [replace(item, masks=own, mask_regions=item.boxes) for item, own in images]
 
     def predict_traced(self, image: Tensor, size: Tensor) -> Instances:
         """`predict` for the ONNX export: one unpadded (1, 3, h, w) image, with its size as a tensor."""
@@ -87,9 +82,8 @@ class Rcnn(Detector):
             later_logits, deltas = self._score(features, proposals)
             logits = [(first + second) / 2 for first, second in zip(logits, later_logits, strict=True)]
         images = zip(proposals, logits, deltas, sizes, strict=True)
-        return features, [
-            self.roi_heads.detections(*image, self.score_threshold, self.max_detections) for image in images
-        ]
+        found = [self.roi_heads.detections(*image, self.score_threshold, self.max_detections) for image in images]
+        return features, found
 
     def _score(self, features: list[Tensor], boxes: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         logits, deltas = self.roi_heads.score_boxes(features, boxes)

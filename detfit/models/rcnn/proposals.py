@@ -38,9 +38,7 @@ class ProposalNetwork(nn.Module):
         super().__init__()
         anchor_sides = [config.anchor_scale * stride for stride in strides]
         self.head = RPNHead(config.fpn_channels, len(_ASPECT_RATIOS), conv_depth=config.rpn_convs)
-        self.anchor_generator = AnchorGenerator(
-            [(side,) for side in anchor_sides], [_ASPECT_RATIOS] * len(anchor_sides)
-        )
+        self.anchor_generator = AnchorGenerator([(side,) for side in anchor_sides], [_ASPECT_RATIOS] * len(strides))
         self.config = config
 
     def forward(self, pixels: Tensor, features: list[Tensor]) -> AnchorScores:

@@ -26,9 +26,8 @@ class SimplePyramid(nn.Module):
 
     def __init__(self, in_channels: int, stride: int, channels: int, norm: Norm) -> None:
         super().__init__()
-        self.strides = [
-            s for s in (stride // 4, stride // 2, stride, 2 * stride) if s and (s >= stride or stride % s == 0)
-        ]
+        wanted = (stride // 4, stride // 2, stride, 2 * stride)
+        self.strides = [s for s in wanted if s and (s >= stride or stride % s == 0)]
 
         def level(target: int) -> nn.Module:
             if target < stride:

@@ -62,13 +62,8 @@ class TransformersDetector(Detector):
         for target, frame in zip(batch.targets, self._frames(batch), strict=True):
             label = {"class_labels": target.labels, "boxes": box_convert(target.boxes / frame, "xyxy", "cxcywh")}
             if target.masks is not None:
-                margins = (
-                    0,
-                    batch.images.shape[3] - target.masks.shape[2],
-                    0,
-                    batch.images.shape[2] - target.masks.shape[1],
-                )
-                label["masks"] = F.pad(target.masks, margins)
+                below, right = (batch.images.shape[axis] - target.masks.shape[axis] for axis in (-2, -1))
+                label["masks"] = F.pad(target.masks, (0, right, 0, below))
             labels.append(label)
         loss = self.network(**self._inputs(batch), labels=labels).loss
         if not self.is_detr:
@@ -108,11 +103,8 @@ class TransformersDetector(Detector):
         return Instances(corners, labels, masks[queries].float().sigmoid(), scores, regions)
 
     def class_rows(self) -> dict[str, ClassRows]:
-        return {
-            name: ClassRows(after=len(tensor) - self.class_count)
-            for name, tensor in self.state_dict().items()
-            if _CLASS_LAYERS.search(name)
-        }
+        heads = {name: tensor for name, tensor in self.state_dict().items() if _CLASS_LAYERS.search(name)}
+        return {name: ClassRows(after=len(tensor) - self.class_count) for name, tensor in heads.items()}
 
     def _inputs(self, batch: Batch) -> dict[str, Tensor]:
         inputs = {"pixel_values": self.pixel_norm(batch.images, batch.sizes)}

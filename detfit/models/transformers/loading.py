@@ -27,7 +27,7 @@ def describe(config: TransformersModel) -> dict[str, Any]:
         raise UserError(f"model.name={config.name} is a {network.model_type} model. Choose one of {listing(FAMILIES)}.")
     if config.masks and not any(name.endswith("InstanceSegmentation") for name in network.architectures or ()):
         raise UserError(f"model.name={config.name} has no mask head. Set model.masks=false, or use model=rf_detr_seg.")
-    shortest = processor.size.get("shortest_edge")
+    size, shortest = processor.size, processor.size.get("shortest_edge")
     return {
         "config": json.loads(network.to_json_string(use_diff=False)),
         "classes": [network.id2label.get(label, "N/A") for label in range(network.num_labels)],
@@ -35,10 +35,7 @@ def describe(config: TransformersModel) -> dict[str, Any]:
         "std": list(processor.image_std) if processor.do_normalize else [1.0] * 3,
         "antialias": network.model_type != "rf_detr",
         "resize": "shortest" if shortest else "stretch",
-        "size": shortest
-        or processor.size.get("height")
-        or processor.size.get("max_height")
-        or processor.size["longest_edge"],
+        "size": shortest or size.get("height") or size.get("max_height") or size["longest_edge"],
     }
 
 

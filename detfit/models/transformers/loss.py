@@ -28,10 +28,8 @@ def local_float32(loss_function: Callable[..., Any]) -> Callable[..., Any]:
             for own, (queries, objects) in zip(drawn, matches, strict=True)
         ]
         touch = 0 * outputs["pred_masks"].sum()
-        return {
-            name: value.sum() + touch
-            for name, value in mask_losses(criterion, outputs, targets, kept, box_count).items()
-        }
+        losses = mask_losses(criterion, outputs, targets, kept, box_count)
+        return {name: value.sum() + touch for name, value in losses.items()}
 
     def wrapped(logits: Tensor, labels: Any, device: torch.device, boxes: Tensor, *more: Any, **named: Any) -> Any:
         if not (boxes.isfinite().all() & logits.isfinite().all()):  # the matcher would raise, on this rank alone

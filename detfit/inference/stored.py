@@ -1,0 +1,78 @@
+"""A trained model, opened for a command other than `train`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from detfit.config.compose import Request
+from detfit.config.inherit import inherit
+from detfit.config.schema import Config
+from detfit.data.dataset import COCO_MAX_DETECTIONS
+from detfit.errors import UserError
+from detfit.models.build import ModelSpec, build_detector, describe_network, pretrained_classes, rebuild_detector
+from detfit.models.detector import Detector
+from detfit.runs.checkpoints import BEST, LAST, CheckpointFolder, read_checkpoint
+
+_THRESHOLD_WITHOUT_VALIDATION = 0.5
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    config: Config
+    spec: ModelSpec
+    weights: dict[str, Tensor]
+    fingerprint: dict[str, Any]
+    same_data: bool  # the request leaves the dataset's location as it was in training
+    best_f1_threshold: float | None = None
+
+    @property
+    def threshold(self) -> float:
+        choices = (self.config.threshold, self.best_f1_threshold, _THRESHOLD_WITHOUT_VALIDATION)
+        return next(choice for choice in choices if choice is not None)
+
+    def build(self) -> Detector:
+        return rebuild_detector(self.config, self.spec, self.weights).eval()
+
+
+def checkpoint_path(given: str) -> Path:
+    """A run folder stands for its best checkpoint."""
+    if not Path(given).is_dir():
+        return Path(given)
+    folder = CheckpointFolder(Path(given)).path
+    return folder / BEST if (folder / BEST).exists() else folder / LAST
+
+
+def open_model(request: Request, command: str) -> StoredModel:
+    if request.config.checkpoint:
+        return _open_checkpoint(request, command)
+    return _open_pretrained(request.config, command)
+
+
+def _open_pretrained(config: Config, command: str) -> StoredModel:
+    network = describe_network(config)
+    classes = pretrained_classes(config, network)
+    if classes is None:
+        raise UserError(
+            f"This model is not pretrained, and {command} has no checkpoint. Add checkpoint=CKPT (a run folder stands "
+            "for its best), or choose a pretrained model such as model=detr."
+        )
+    # torchvision's classes are COCO's ids from 1, and a hub model's are its labels.
+    ids: list[int | str] = [label + (network is None) for label in range(len(classes))]
+    spec = ModelSpec(classes, ids, COCO_MAX_DETECTIONS, network=network)
+    return StoredModel(config, spec, build_detector(config, spec).state_dict(), {}, same_data=False)
+
+
+def _open_checkpoint(request: Request, command: str) -> StoredModel:
+    checkpoint = read_checkpoint(checkpoint_path(str(request.config.checkpoint)))
+    stored = checkpoint.config
+    same_data = not {"data.root", "data.sources"} & set(request.typed_keys)
+    if not same_data:  # these paths belonged to the other dataset
+        asked = request.config.plain()["data"]
+        located = ("root", "sources", "format", "train", "val", "test")
+        stored = stored | {"data": stored["data"] | {key: asked[key] for key in located}}
+    config = inherit(request, stored, checkpoint.typed_keys, command)
+    threshold = checkpoint.state.last_validation.get("val/best_f1_threshold")
+    weights = checkpoint.validated_weights
+    return StoredModel(config, checkpoint.spec, weights, checkpoint.fingerprint, same_data, threshold)

@@ -1,0 +1,135 @@
+"""Whole validation: every image is predicted once on some rank, gathered once, and scored on rank 0."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from detfit.config.schema import Config
+from detfit.data.batches import InferenceBatches, RankBatch
+from detfit.data.coco_json import truth_rows
+from detfit.data.dataset import Dataset
+from detfit.data.intake import refuse_too_many_unreadable
+from detfit.data.samples import SampleReader
+from detfit.distributed import collectives, workers
+from detfit.distributed.activity import Activity
+from detfit.distributed.rank import RankContext
+from detfit.evaluation.errors import find_errors
+from detfit.evaluation.result import Evaluation
+from detfit.evaluation.scoring import Engine, Scores, Truth, score
+from detfit.messages import listing, logger
+from detfit.models.pretrained import matching_classes
+from detfit.structures import Resize, Row
+
+T = TypeVar("T")
+
+
+def score_split(
+    dataset: Dataset, name: str, predictions: list[Row], images: list[int], kinds: Sequence[str], engine: Engine
+) -> Evaluation:
+    split = dataset.splits[name]
+    sizes = [split.size(position) for position in range(len(split))]
+    truth = Truth(dataset.classes, sizes, truth_rows(split, "segm" in kinds), dataset.max_detections)
+
+    def scores(chosen: list[int]) -> dict[str, Scores]:
+        return {kind: score(truth, predictions, kind, chosen, engine) for kind in kinds}
+
+    sources = split.sources if len(split.sources) > 1 else ()
+    by_source = {source.name: scores([p for p in images if split.source(p) is source]) for source in sources}
+    errors = find_errors(truth.rows, predictions, images)
+    return Evaluation(truth, predictions, images, scores(images), by_source, errors)
+
+
+class ValidationResult(NamedTuple):
+    metrics: dict[str, float]  # on every rank
+    stop_signal: int  # of the signal that cut the validation short, which leaves no metrics; or 0
+    evaluation: Evaluation | None  # on rank 0
+
+
+class Validation:
+    """One rank's part of a split: iterate over its batches, `add` the detections of each, and `finish`.
+
+    Nothing communicates before `finish`, so the ranks' parts may be uneven or empty.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        name: str,
+        model_classes: list[str],
+        resize: Resize,
+        config: Config,
+        context: RankContext,
+    ) -> None:
+        self._dataset, self._name, self._config, self._context = dataset, name, config, context
+        split, ranks = dataset.splits[name], context.topology.ranks
+        sizes, read = [split.size(p) for p in range(len(split))], SampleReader(split, dataset.apply_exif).image
+        self._batches = InferenceBatches(sizes, read, resize, config.micro_batch_size, context.rank, ranks)
+        self._labels = {own: label for label, own in matching_classes(dataset.classes, model_classes).items()}
+        self._rows: dict[int, list[Row]] = {}
+        self._unreadable: dict[int, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[RankBatch]:
+        """Ends early after a signal."""
+        stream = workers.load(self._batches, range(len(self)), self._config.data.workers, self._context.topology)
+        for count in range(1, len(self) + 1):
+            self._context.activity.enter("loading for validation")
+            item = next(stream)
+            if count == len(self):
+                stream.close()  # Lightning asks for no more, and the workers would stay until the next validation
+            self._context.activity.enter("validation")
+            yield item
+            if self._context.activity.stop_signal:
+                return
+
+    def add(self, item: RankBatch, detections: dict[int, list[Row]]) -> None:
+        self._unreadable |= item.unreadable
+        for position, rows in detections.items():
+            known = [row for row in rows if row["category_id"] in self._labels]
+            self._rows[position] = [row | {"category_id": self._labels[row["category_id"]]} for row in known]
+
+    def finish(self) -> ValidationResult:
+        activity, evaluation = self._context.activity, None
+        parts = collectives.gather((self._rows, self._unreadable, activity.stop_signal))
+        self._rows, self._unreadable = {}, {}
+        activity.stop_signal = activity.stop_signal or max((stop for _, _, stop in parts), default=0)
+        if parts and not activity.stop_signal:
+            rows = {position: found for part, _, _ in parts for position, found in part.items()}
+            self._report_unreadable({position: why for _, part, _ in parts for position, why in part.items()})
+            images = sorted(rows)
+            predictions = [row for position in images for row in rows[position]]
+            kinds = ("bbox", "segm") if self._config.model.masks else ("bbox",)
+            with activity.during("scoring the validation", long_call=True):
+                work = partial(
+                    score_split, self._dataset, self._name, predictions, images, kinds, self._config.val.engine
+                )
+                evaluation = _unless_stopped(work, activity)
+        outcome = (evaluation.as_metrics(), 0) if evaluation else ({}, activity.stop_signal)
+        return ValidationResult(*collectives.broadcast(outcome), evaluation)
+
+    def _report_unreadable(self, reasons: dict[int, str]) -> None:
+        split = self._dataset.splits[self._name]
+        names = [f"{split.name(position)} ({why})" for position, why in sorted(reasons.items())]
+        refuse_too_many_unreadable(len(names), len(split), self._config.data.max_unreadable, names)
+        if names:
+            logger.warning(f"{len(names)} images cannot be read, and are not scored: {listing(names)}")
+
+
+def _unless_stopped(work: Callable[[], T], activity: Activity) -> T | None:
+    """Run `work` in a thread that is left behind if a signal comes."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while not future.done() and not activity.stop_signal:
+        wait([future], timeout=0.1)
+    return future.result() if future.done() else None

@@ -1,0 +1,207 @@
+"""The checkpoint format, and reading and writing it safely."""
+
+import json
+import re
+import zipfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from lightning.pytorch.plugins.io import CheckpointIO
+from torch import Tensor
+
+from detfit.config.schema import Config
+from detfit.config.secrets import hide_secrets
+from detfit.data.plan import Timeline
+from detfit.errors import DetfitError, UserError, first_line
+from detfit.messages import listing, logger
+from detfit.models.build import ModelSpec
+from detfit.models.pretrained import read_tensor_file
+from detfit.runs.migrations import migrate_config
+from detfit.runs.state import RunState
+from detfit.storage import atomic_copy, atomic_link, atomic_write
+
+FORMAT_VERSION = 1
+LAST, BEST = "last.ckpt", "best.ckpt"
+
+
+def describe(
+    config: Config, typed_keys: list[str], spec: ModelSpec, fingerprint: dict[str, Any], timeline: Timeline
+) -> dict[str, Any]:
+    """The `detfit` entry of a checkpoint, less the `state`. Plain values, so that it loads with `weights_only=True`."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": config.plain(),
+        "typed_keys": typed_keys,
+        "blueprint": asdict(spec),
+        "dataset": fingerprint,
+        "timeline": asdict(timeline),
+    }
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    config: dict[str, Any]
+    typed_keys: list[str]
+    spec: ModelSpec
+    fingerprint: dict[str, Any]
+    timeline: Timeline
+    state: RunState
+    weights: dict[str, Tensor]
+    ema: dict[str, Tensor]
+    resumable: bool
+
+    @property
+    def validated_weights(self) -> dict[str, Tensor]:
+        """The weights that the run's metrics are about: the EMA where there is one."""
+        return self.weights | self.ema
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """Orders the checkpoints of one run, also two of one step on either side of its validation."""
+        return self.step, self.state.epochs_closed
+
+    @classmethod
+    def parse(cls, content: Any, path: Path) -> "Checkpoint":
+        if not is_detfit(content):
+            raise UserError(f"{path} is not a detfit checkpoint. To start a run from its weights, use init_from.")
+        stored = content["detfit"]
+        if stored.get("format_version") != FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{path} has checkpoint format {stored.get('format_version')}, and this detfit reads {FORMAT_VERSION}. "
+                "Upgrade detfit."
+            )
+        try:
+            return cls(
+                path,
+                content["global_step"],
+                migrate_config(stored["config"]),
+                stored["typed_keys"],
+                ModelSpec(**stored["blueprint"]),
+                stored["dataset"],
+                Timeline(**stored["timeline"]),
+                RunState(**stored["state"]),
+                {name.removeprefix("model."): tensor for name, tensor in content["state_dict"].items()},
+                content.get("ema", {}),
+                "optimizer_states" in content,
+            )
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{path} is incomplete ({first_line(error)}). Use another checkpoint.") from error
+
+
+class NewerFormatError(UserError):
+    """Not damage, so nothing falls back past it."""
+
+
+def is_detfit(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("detfit"), dict)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Raises `UserError` for a damaged file. `torch.load` alone would accept flipped bits, so the CRCs are checked."""
+    content = read_tensor_file(path)
+    if is_detfit(content) and path.suffix != ".safetensors":
+        intact = False
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            intact = archive.testzip() is None
+        if not intact:
+            raise UserError(f"{path} is damaged: its checksums do not match. Use another checkpoint.")
+    return Checkpoint.parse(content, path)
+
+
+def weights_file(path: Path) -> bytes:
+    """A checkpoint's validated weights as safetensors, with its description in the metadata."""
+    checkpoint = read_checkpoint(path)
+    tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in checkpoint.validated_weights.items()}
+    stored = read_tensor_file(path)["detfit"] | {"config": hide_secrets(checkpoint.config)}
+    description = {"global_step": checkpoint.step, "detfit": stored}
+    return safetensors.torch.save(tensors, {"detfit": json.dumps(description)})
+
+
+class CheckpointFolder:
+    """`step-N.ckpt` for the last few saves, `last.ckpt` as a second name for the newest, and a copy as `best.ckpt`."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.path = run_dir / "checkpoints"
+
+    def for_step(self, step: int) -> Path:
+        return self.path / f"step-{step:07}.ckpt"
+
+    def files(self) -> list[Path]:
+        return [path for path in (self.path / LAST, *reversed(self._numbered()), self.path / BEST) if path.exists()]
+
+    def newest_intact(self) -> Checkpoint | None:
+        """Names each damaged file that it passes over. A folder with damaged files only is an error."""
+        newest, damaged = None, []
+        for path in self.files():
+            if newest and (self._is_behind(path, newest.step) or path.samefile(newest.path)):
+                continue
+            try:
+                checkpoint = read_checkpoint(path)
+            except NewerFormatError:
+                raise
+            except UserError as error:
+                logger.warning(f"Passing over a checkpoint. {str(error).rpartition('. ')[0]}.")
+                damaged.append(path.name)
+                continue
+            if newest is None or checkpoint.position > newest.position:
+                newest = checkpoint
+        if damaged and newest is None:
+            raise UserError(
+                f"Every checkpoint in {self.path} is damaged: {listing(damaged)}. Restore one, or use a new run_dir."
+            )
+        return newest
+
+    def publish(self, saved: Path, is_best: bool, keep: int) -> None:
+        """Best comes first: a checkpoint must not claim a best score whose weights were never kept."""
+        if is_best and saved.name != BEST:
+            atomic_copy(saved, self.path / BEST)
+        if saved.name != LAST:
+            (atomic_copy if saved.name == BEST else atomic_link)(saved, self.path / LAST)
+        if saved in (numbered := self._numbered()):
+            for old in numbered[: numbered.index(saved) + 1][:-keep]:
+                old.unlink()
+
+    def _numbered(self) -> list[Path]:
+        files = [path for path in self.path.glob("step-*.ckpt") if re.fullmatch(r"step-\d+", path.stem)]
+        return sorted(files, key=lambda path: int(path.stem[5:]))
+
+    @staticmethod
+    def _is_behind(path: Path, step: int) -> bool:
+        return path.stem.startswith("step-") and int(path.stem[5:]) < step
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Lightning's own writes through the system's temp folder, where a kill can destroy the previous file."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        path = Path(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+                    raise UserError(
+                        f"A callback or the model put {listing(unsafe)} into the checkpoint, which could then not be "
+                        "opened safely. Make its state_dict return only tensors and plain Python values."
+                    )
+        except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise cannot_save(path, cause) from error
+
+    def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
+        return read_tensor_file(Path(path))
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+def cannot_save(path: Path, cause: BaseException) -> DetfitError:
+    advice = "Earlier checkpoints are intact. Make room, then resume."
+    return DetfitError(f"Cannot write {path}: {first_line(cause)}. {advice}")

@@ -1,0 +1,81 @@
+"""The folder that a command writes to, and the lock that keeps a second one out."""
+
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import filelock
+import yaml
+
+from detfit.config.schema import Config
+from detfit.errors import UserError
+from detfit.messages import command_line, logger
+from detfit.runs.records import METRICS
+from detfit.storage import OUTPUT_MARKER, PARTIAL_SUFFIX, atomic_write, make_folder
+
+CONFIG = "config.yaml"
+FINDINGS = ".findings.json"  # of the best validation, for the report
+_LOCK_WAIT_SECONDS = 2  # the processes of a killed job take a moment to go
+
+
+def new_folder(name: str) -> Path:
+    """A fresh folder under runs/, also when two commands start in the same second."""
+    parent, stamp = Path("runs").absolute(), time.strftime("%Y-%m-%d_%H-%M-%S")
+    make_folder(parent, "run_dir")
+    for number in count(1):
+        folder = parent / (f"{stamp}_{name}" + f"_{number}" * (number > 1))
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+@contextmanager
+def output_folder(run_dir: str | None, command: str, files: Sequence[str]) -> Iterator[Path]:
+    """For a command other than `train`: `run_dir` or a new folder, locked. Earlier results are never overwritten."""
+    folder = Path(run_dir) if run_dir else new_folder(command)
+    if taken := [name for name in (*files, METRICS) if (folder / name).exists()]:
+        raise UserError(f"{folder} already holds results ({taken[0]}). Choose another run_dir.")
+    with locked(folder):
+        yield folder
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder. The kernel releases the lock when the process dies, so it cannot go stale."""
+    make_folder(folder, "run_dir")
+    with ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(folder / f"{OUTPUT_MARKER}.lock", _LOCK_WAIT_SECONDS))
+        except filelock.Timeout:
+            holder = lock_holder(folder).partition("\n")[0]
+            raise UserError(f"{folder} is in use by another run ({holder}). Stop it, or use another run_dir.") from None
+        except (OSError, NotImplementedError) as error:
+            logger.warning(f"{folder} cannot be locked ({error}). Take care that no second run writes to it.")
+        with atomic_write(folder / OUTPUT_MARKER) as file:
+            file.write(f"pid {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n".encode())
+        for place in (folder, folder / "checkpoints"):
+            for left_by_a_kill in place.glob(f".*{PARTIAL_SUFFIX}"):
+                left_by_a_kill.unlink()
+        yield
+
+
+def lock_holder(folder: Path) -> str:
+    """Unique to each holder, so it also shows whether two nodes see the same folder."""
+    with suppress(OSError):
+        return (folder / OUTPUT_MARKER).read_text()
+    return ""
+
+
+def write_config(folder: Path, config: Config) -> None:
+    with atomic_write(folder / CONFIG) as file:
+        file.write(yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True).encode())
+
+
+def how_to_resume(run_dir: Path, step: int) -> str:
+    return f"Saved at step {step}. Go on with:\n  {command_line('train', f'resume={run_dir}')}"

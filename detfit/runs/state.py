@@ -1,0 +1,45 @@
+"""What a run carries from step to step, and how it stands at the end."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class RunState:
+    """Besides the step, the weights and the optimiser, all that a checkpoint needs. It is equal on all ranks."""
+
+    epochs_closed: int = 0  # an epoch closes after its validation, which a resume therefore neither loses nor repeats
+    best_score: float | None = None
+    best_step: int | None = None
+    stale_validations: int = 0
+    stopped_early: bool = False
+    ema_updates: int = 0
+    loss_scale: float = 2.0**16  # fp16 only
+    steps_at_loss_scale: int = 0
+    nonfinite_streak: int = 0
+    unreadable: list[str] = field(default_factory=list)
+    last_validation: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """How a run stands when `train` returns."""
+
+    run_dir: Path
+    step: int
+    finished: bool
+    best_score: float | None
+    metrics: dict[str, float]  # of the latest validation
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.run_dir / "checkpoints" / "best.ckpt"
+
+    @property
+    def last_checkpoint(self) -> Path:
+        return self.run_dir / "checkpoints" / "last.ckpt"
+
+    @classmethod
+    def of(cls, run_dir: Path, step: int, state: RunState, epochs: int) -> "TrainResult":
+        finished = state.stopped_early or state.epochs_closed >= epochs
+        return cls(run_dir, step, finished, state.best_score, state.last_validation)

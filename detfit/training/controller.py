@@ -1,0 +1,140 @@
+"""What follows a step. All ranks take the same branches here, so any of them may hold a collective."""
+
+import math
+import signal
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+
+from detfit.config.schema import Config
+from detfit.data.batches import RankBatch
+from detfit.data.plan import Timeline
+from detfit.distributed import collectives, metrics
+from detfit.distributed.activity import Activity
+from detfit.errors import StoppedError, UserError
+from detfit.inference.validation import ValidationResult
+from detfit.messages import listing, logger
+from detfit.runs.state import RunState
+from detfit.training.guards import Guard, Verdict
+from detfit.training.step import StepResult
+from detfit.training.tracking.checkpointer import Checkpointer
+from detfit.training.tracking.recorder import Recorder
+from detfit.training.validator import Validator
+
+
+class RunController(Checkpoint):
+    """A `Checkpoint` callback, because Lightning calls those after all others."""
+
+    def __init__(
+        self,
+        config: Config,
+        timeline: Timeline,
+        state: RunState,
+        recorder: Recorder,
+        guards: Sequence[Guard],
+        validator: Validator,
+        checkpointer: Checkpointer,
+        activity: Activity,
+    ) -> None:
+        self._config, self._timeline, self._state, self._activity = config, timeline, state, activity
+        self.recorder, self.guards, self.validator, self.checkpointer = recorder, guards, validator, checkpointer
+        self._rest_of_step: Iterator[None] = iter(())
+
+    def flags(self, item: RankBatch) -> dict[str, bool]:
+        """What this rank asks of all ranks, in the step's all-reduce."""
+        flags = {name: raised for guard in self.guards for name, raised in guard.flags(item).items()}
+        stop = self._activity.stop_signal
+        return flags | {"save": self.checkpointer.is_overdue(), "stop": bool(stop), "ctrl-c": stop == signal.SIGINT}
+
+    def after_step(self, trainer: Trainer, result: StepResult | None) -> Iterator[None]:
+        """Record, check, validate, save, stop. `result` is None for a resume that starts at a validation.
+
+        This pauses once, at the end of an epoch, while Lightning calls the users' `on_train_epoch_end`: what they log
+        there belongs to the epoch, and they may ask for a stop.
+        """
+        step, epoch, state = trainer.global_step, trainer.current_epoch, self._state
+        verdict, save = None, False
+        if result is not None:
+            self.recorder.add_step(trainer, result)
+            verdict = self._check(result)
+            save = self.checkpointer.is_due(result) and not state.nonfinite_streak
+
+        if verdict is None and step == self._timeline.first_step(epoch + 1):
+            validation = None
+            if self._validates_after(epoch):
+                if save:  # so that a failure in the validation costs no step
+                    self.checkpointer.save(trainer)
+                validation = self.validator.run(trainer)
+                save = not state.nonfinite_streak
+            if validation and validation.stop_signal:
+                verdict = Verdict(StoppedError("Stopped by a signal.", validation.stop_signal))
+            else:
+                yield
+                verdict = self._close_epoch(trainer, validation)
+
+        state.stopped_early |= trainer.should_stop and any(map(_has_stopped, trainer.early_stopping_callbacks))
+        trainer.should_stop |= state.stopped_early or step == self._config.stop_at_step
+        if verdict.save if verdict else save or trainer.should_stop or state.epochs_closed == self._config.epochs:
+            self.checkpointer.save(trainer)
+        if verdict is not None:
+            self.recorder.flush()
+            collectives.barrier()  # no rank may end the job before rank 0 has written the last rows
+            verdict.error.args = (f"{verdict.error} {self.checkpointer.where_to_resume(step, verdict.save)}",)
+            raise verdict.error
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        self._rest_of_step = self.after_step(trainer, (outputs or {}).get("result"))
+        next(self._rest_of_step, None)
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        next(self._rest_of_step, None)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics.take()  # whatever the trial step logged
+
+    def _check(self, result: StepResult) -> Verdict | None:
+        """Of several verdicts, one that forbids saving comes first, and then a signal's."""
+        verdicts = [verdict for guard in self.guards if (verdict := guard.check(result))]
+        if "stop" in result.flags:
+            number = signal.SIGINT if "ctrl-c" in result.flags else signal.SIGTERM
+            verdicts.insert(0, Verdict(StoppedError("Stopped by a signal.", number)))
+        return min(verdicts, key=lambda verdict: verdict.save, default=None)
+
+    def _validates_after(self, epoch: int) -> bool:
+        return (epoch + 1) % self._config.val.every_epochs == 0 or epoch + 1 == self._config.epochs
+
+    def _close_epoch(self, trainer: Trainer, validation: ValidationResult | None) -> Verdict | None:
+        """Without its monitored value the epoch stays open, so that a corrected resume validates it again."""
+        step, epoch, monitor = trainer.global_step, trainer.current_epoch, self._config.monitor
+        logged = self.recorder.close_epoch(step, epoch, validation.metrics if validation else {})
+        if validation is not None:
+            if monitor not in logged:
+                logged |= self.recorder.step_means(self._timeline.first_step(epoch) + 1)
+            if monitor not in logged:
+                advice = f"Add val.monitor=NAME to the resume, with one of {listing(logged, 60)}."
+                return Verdict(UserError(f"val.monitor={monitor} was not logged. {advice}"))
+            if self._update_best(logged, step, epoch) and validation.evaluation is not None:
+                self.checkpointer.keep_findings(validation.evaluation, step)
+        self._state.epochs_closed = epoch + 1
+        return None
+
+    def _update_best(self, logged: dict[str, float], step: int, epoch: int) -> bool:
+        state, settings, monitor = self._state, self._config.val, self._config.monitor
+        score, sign = logged[monitor], 1 if settings.mode == "max" else -1
+        is_best = math.isfinite(score) and (state.best_score is None or sign * score > sign * state.best_score)
+        if is_best:
+            state.best_score, state.best_step = score, step
+        state.last_validation, state.stale_validations = logged, 0 if is_best else state.stale_validations + 1
+        shown = {key: f"{key} {logged[key]:.3f}" for key in ("val/bbox_ap", "val/segm_ap", monitor) if key in logged}
+        logger.info(f"epoch {epoch + 1}/{self._config.epochs}  {'  '.join(shown.values())}{'  (best)' * is_best}")
+        if settings.patience is not None and state.stale_validations >= settings.patience:
+            logger.info(f"Stopping early: {monitor} has not improved in {settings.patience} validations.")
+            state.stopped_early = True
+        return is_best
+
+
+def _has_stopped(callback: EarlyStopping) -> bool:
+    """Only early stopping finishes a run. After any other callback's stop, such as a `Timer`'s, it can be resumed."""
+    return callback.stopping_reason.name != "NOT_STOPPED"

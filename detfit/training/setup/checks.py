@@ -1,0 +1,51 @@
+"""Settings that the schema accepts one by one, but that do not fit each other or the dataset."""
+
+import re
+from importlib.util import find_spec
+
+from detfit.config.schema import OWN_BACKBONE, Config, MlflowLogger, Target, TimmBackbone, WeightsAndBiasesLogger
+from detfit.config.targets import check_arguments, targets_in
+from detfit.data.augment import flipped_labels, warn_of_sided_classes
+from detfit.data.dataset import Dataset
+from detfit.errors import UserError
+from detfit.evaluation.scoring import METRIC_NAMES
+from detfit.messages import logger
+from detfit.models.build import takes_backbone
+
+
+def check_settings(config: Config, typed_keys: list[str]) -> None:
+    backbone, has_backbone = config.backbone, takes_backbone(config)
+    if config.augment.copy_paste and not config.model.masks:
+        raise UserError("augment.copy_paste needs masks, and this model has none. Choose another augment.")
+    if backbone.unfreeze_at is not None and backbone.freeze in ([], [0]):
+        raise UserError("backbone.unfreeze_at is set, but nothing is frozen. Set backbone.freeze too.")
+    chosen = [key for key in typed_keys if key.partition(".")[0] == "backbone" and "freeze" not in key]
+    if chosen and not has_backbone:
+        raise UserError(f"{OWN_BACKBONE}: {chosen[0]}.")
+    untrained = isinstance(backbone, TimmBackbone) and not (backbone.pretrained or backbone.weights or config.init_from)
+    if untrained and has_backbone and backbone.freeze not in ([], [0]):
+        logger.warning("The backbone is not pretrained, so its frozen part stays random. Set backbone.freeze=0.")
+    if (group := config.loss_group_size or 0) > config.micro_batch_size:
+        logger.warning(
+            f"micro_batch_size={config.micro_batch_size} does not apply to training: loss_group_size={group} images "
+            f"always share a pass. For less memory, start a run with loss_group_size={config.micro_batch_size}."
+        )
+    if isinstance(config.logger, MlflowLogger | WeightsAndBiasesLogger) and not find_spec(extra := config.logger.kind):
+        raise UserError(f'logger={extra} needs an extra. In detfit\'s checkout: pip install ".[{extra}]"')
+    for target in (config.logger, *config.callbacks.values()):
+        if isinstance(target, Target):
+            check_arguments(target)
+
+
+def check_dataset(config: Config, dataset: Dataset) -> None:
+    dataset.require_trainable(config.model.masks)
+    flipped_labels(dataset.classes, config.augment)  # for its errors
+    warn_of_sided_classes(dataset.classes, config.augment)
+    kinds, sources = ("bbox", "segm") if config.model.masks else ("bbox",), dataset.splits["val"].sources
+    scopes = ["val", *(f"val/{source.name}" for source in sources if len(sources) > 1)]
+    logged = [f"{scope}/{kind}_{name}" for scope in scopes for kind in kinds for name in METRIC_NAMES]
+    logged += [f"val/{kind}_ap/{name}" for kind in kinds for name in dataset.classes]
+    others = r"val/best_f1(_threshold)?|train/(loss(_\w+)?|lr|grad_norm)"
+    # Users' own code can log any name, which shows only at the first validation.
+    if config.monitor not in logged and not re.fullmatch(others, config.monitor) and not targets_in(config.plain()):
+        raise UserError(f"val.monitor={config.val.monitor} is never logged. Use val/{kinds[-1]}_ap or the like.")

@@ -1,0 +1,140 @@
+"""Everything that is decided once, before any rank starts: the config, the data, the first weights, the folder."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+
+from detfit.config.compose import Request
+from detfit.config.inherit import changes, inherit, typed_so_far
+from detfit.config.schema import Config, Kind
+from detfit.data.dataset import Dataset
+from detfit.data.intake import announce, load_dataset
+from detfit.data.plan import Sharding, Timeline, images_per_epoch, steps_per_epoch
+from detfit.distributed.topology import Topology
+from detfit.messages import logger
+from detfit.models import build
+from detfit.models.build import InitialWeights, ModelSpec
+from detfit.models.precision import resolve_precision
+from detfit.models.pretrained import read_tensor_file, state_dict_in
+from detfit.runs.checkpoints import Checkpoint, is_detfit
+from detfit.runs.folder import locked, new_folder, write_config
+from detfit.runs.records import SYSTEM, append_rows
+from detfit.runs.resume import StartingPoint, find_start, restore_folder
+from detfit.runs.state import RunState, TrainResult
+from detfit.structures import Resize
+from detfit.training.optim.freezing import frozen_parameters
+from detfit.training.setup.checks import check_dataset, check_settings
+from detfit.training.setup.job import Job
+from detfit.training.setup.resuming import continue_from, refuse_changed_recipe
+
+_SMALLEST_AUTOMATIC_SIZE = 128
+
+
+def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | TrainResult:
+    """The job to run, or the result if there is nothing left to do. The run folder stays locked by `held`."""
+    start = find_start(request.config.resume, Path(request.config.run_dir) if request.config.run_dir else None, held)
+    config, checkpoint = request.config, start.checkpoint
+    if checkpoint is not None:
+        config = inherit(request, checkpoint.config, checkpoint.typed_keys, "train")
+        refuse_changed_recipe(checkpoint, config)
+        if result := _already_done(start, checkpoint, config):
+            return result
+    check_settings(config, request.typed_keys)
+
+    dataset = load_dataset(config.data)
+    announce(dataset)
+    check_dataset(config, dataset)
+    fingerprint, epoch_steps = dataset.fingerprint(), steps_per_epoch(dataset.splits["train"], config.batch_size)
+    if checkpoint is None:
+        timeline, state = Timeline(epoch_steps, config.epochs), RunState()
+        usual_objects = float(dataset.splits["train"].objects_per_image().mean())
+        network = build.describe_network(config)
+        spec = ModelSpec(list(dataset.classes), dataset.category_ids, dataset.max_detections, usual_objects, network)
+        size = config.image_size or _automatic_size(build.resize_for(config, spec), dataset)
+        config = config.model_copy(update={"image_size": size})
+        model = build.build_detector(config, spec, initial_weights(config, spec))
+    else:
+        timeline, state = continue_from(checkpoint, config, fingerprint, epoch_steps)
+        spec = checkpoint.spec
+        model = build.rebuild_detector(config, spec, checkpoint.weights)
+    frozen_parameters(model, config.backbone)  # for its errors
+    if config.gradient_checkpointing:
+        build.checkpoint_activations(model)  # likewise
+
+    folder = start.folder
+    if folder is None:
+        held.enter_context(locked(folder := new_folder("train")))
+    config = config.model_copy(update={"run_dir": str(folder)})
+    typed_keys = typed_so_far(request, checkpoint.typed_keys if checkpoint else [])
+    step, path = (checkpoint.step, checkpoint.path) if checkpoint else (0, None)
+    job = Job(config, typed_keys, dataset, fingerprint, spec, timeline, model.state_dict(), state, step, path)
+    restore_folder(start, folder, config.save.keep)
+    write_config(folder, config)
+    _announce_start(job, topology, checkpoint)
+    if topology.gpus and (config.data.root or config.data.sources) and "+experiment=coco_seg" in request.overrides:
+        logger.info("coco_seg is sized for a laptop. On a GPU, +experiment=coco_seg_r50 starts from COCO weights.")
+    return job
+
+
+def initial_weights(config: Config, spec: ModelSpec) -> InitialWeights | None:
+    if config.init_from is None:
+        return None
+    path, label = Path(config.init_from), f"init_from={config.init_from}"
+    content = read_tensor_file(path)
+    if is_detfit(content):
+        checkpoint = Checkpoint.parse(content, path)
+        return InitialWeights(label, checkpoint.validated_weights, checkpoint.spec.classes)
+    # A bare file names no classes. Its heads are taken for the dataset's, or else for the pretrained model's.
+    published = build.pretrained_classes(config, spec.network) or []
+    classes = published if published and len(published) != len(spec.classes) else None
+    return InitialWeights(label, state_dict_in(content, path), classes)
+
+
+def _already_done(start: StartingPoint, checkpoint: Checkpoint, config: Config) -> TrainResult | None:
+    folder = start.folder or start.source_folder or checkpoint.path.parent
+    result = TrainResult.of(folder, checkpoint.step, checkpoint.state, config.epochs)
+    if result.finished:
+        how = "A larger epochs extends it."
+        how = "It stopped early; go on from it with init_from." if checkpoint.state.stopped_early else how
+        logger.info(f"The run is already finished, at step {checkpoint.step}. {how}")
+    elif config.stop_at_step is not None and config.stop_at_step <= checkpoint.step:
+        logger.info(f"The run is at step {checkpoint.step}, so stop_at_step={config.stop_at_step} is reached.")
+    else:
+        return None
+    if start.folder is not None:
+        restore_folder(start, start.folder, config.save.keep)
+    return result
+
+
+def _automatic_size(default: Resize, dataset: Dataset) -> int:
+    """The model's default, but where that would only enlarge every image, the largest side there is."""
+    if default.rule != "longest":
+        return default.size
+    largest = 32 * math.ceil(dataset.splits["train"].images.sizes.max() / 32)
+    return min(default.size, max(largest, _SMALLEST_AUTOMATIC_SIZE))
+
+
+def _announce_start(job: Job, topology: Topology, checkpoint: Checkpoint | None) -> None:
+    config, precision = job.config, resolve_precision(job.config, bool(topology.gpus))
+    changed = [str(change) for change in changes(checkpoint.config, config, Kind.OPERATIONAL)] if checkpoint else []
+    if checkpoint is not None:
+        logger.info(
+            f"Resuming {checkpoint.path} at step {checkpoint.step}." + "".join(f"\n  changed {c}" for c in changed)
+        )
+    images = min(config.batch_size, sum(images_per_epoch(job.dataset.splits["train"])))
+    sharding = Sharding.of(config, topology.ranks)
+    shares, device = sharding.images_by_rank(images), "GPU" if topology.gpus else "CPU"
+    logger.info(
+        f"Run folder: {job.run_dir}\n{config.epochs} epochs of {job.timeline.steps_per_epoch} steps, image_size "
+        f"{config.image_size}, {precision}. {topology.ranks} {device} rank{'s' * (topology.ranks > 1)}; "
+        f"a step's {images} images are shared out as {shares}."
+    )
+    if 0 in shares:
+        smaller = "loss_group_size" if config.loss_group_size else "micro_batch_size"
+        logger.warning(
+            f"{shares.count(0)} of {topology.ranks} ranks are idle. The result is the same, but no faster: use "
+            f"{topology.ranks - shares.count(0)} devices, or start a run with a larger batch_size"
+            + (f" or a smaller {smaller}." if sharding.whole_passes else ".")
+        )
+    row = {"event": "start", "step": job.first_step, "ranks": topology.ranks, "device": device}
+    append_rows(job.run_dir / SYSTEM, [row | {"precision": precision, "changes": changed}])

@@ -1,0 +1,69 @@
+"""What a resume may change about the run that wrote its checkpoint."""
+
+from dataclasses import replace
+from typing import Any
+
+from detfit.config.inherit import changes
+from detfit.config.schema import Config, Kind
+from detfit.data.plan import Timeline
+from detfit.errors import UserError
+from detfit.messages import listing, logger
+from detfit.runs.checkpoints import Checkpoint
+from detfit.runs.state import RunState
+from detfit.training.optim.optimizer import lr_factor
+
+
+def refuse_changed_recipe(checkpoint: Checkpoint, config: Config) -> None:
+    """A run may be extended, and its monitor corrected while that has picked no best checkpoint."""
+    free = ["epochs"] * (config.epochs > checkpoint.config["epochs"])
+    free += ["val.monitor", "val.mode"] * (checkpoint.state.best_score is None)
+    if different := [change for change in changes(checkpoint.config, config, Kind.RECIPE) if change.key not in free]:
+        raise UserError(
+            "A resume cannot change the recipe:\n"
+            + "".join(f"  {change}\n" for change in different)
+            + "Leave these out (resume=DIR alone is enough), or start a new run from the weights with init_from."
+        )
+
+
+def continue_from(
+    checkpoint: Checkpoint, config: Config, fingerprint: dict[str, Any], steps_per_epoch: int
+) -> tuple[Timeline, RunState]:
+    """The timeline and the state to continue with, after any change of data or extension."""
+    old, step = checkpoint.timeline, checkpoint.step
+    timeline, state = replace(old, epochs=config.epochs), replace(checkpoint.state)
+    if fingerprint != checkpoint.fingerprint:
+        _refuse_changed_data(checkpoint.fingerprint, fingerprint, config.allow_data_change)
+        if fingerprint["train"] != checkpoint.fingerprint["train"]:
+            timeline = Timeline(steps_per_epoch, config.epochs, origin_step=step, origin_epoch=old.epoch_of(step))
+            logger.warning(f"The training data changed. The current epoch starts over on the new data, at step {step}.")
+        if fingerprint["val"] != checkpoint.fingerprint["val"]:
+            state = replace(state, best_score=None, best_step=None, stale_validations=0)
+            logger.warning(
+                "The validation data changed, so earlier scores do not compare. The next one becomes the best."
+            )
+    if timeline.total_steps != old.total_steps:
+        before, after = (config.optim.lr * lr_factor(config.optim, step, t.total_steps) for t in (old, timeline))
+        logger.info(
+            f"The run now ends at step {timeline.total_steps}, not {old.total_steps}. The schedule is stretched to the "
+            f"new length, so the learning rate goes from {before:.3g} to {after:.3g} here and anneals again."
+        )
+    return timeline, state
+
+
+def _refuse_changed_data(old: dict[str, Any], new: dict[str, Any], allowed: bool) -> None:
+    if old["classes"] != new["classes"]:
+        raise UserError(
+            f"The dataset's classes changed from [{listing(old['classes'], 30)}] to [{listing(new['classes'], 30)}]. "
+            "Point data.root at the run's dataset, or start a new run from the weights with init_from."
+        )
+    if allowed:
+        return
+    lines = []
+    for split in (split for split in ("train", "val") if old[split] != new[split]):
+        before, after = old[split], new[split]
+        counts = [f"{k} {before[k]} -> {after[k]}" for k in ("images", "instances") if before[k] != after[k]]
+        lines.append(f"  {split}: {', '.join(counts) or 'the same counts, but other names, annotations or weights'}\n")
+    raise UserError(
+        f"The dataset is not the one that the run was trained on:\n{''.join(lines)}"
+        "Point data.root at the run's dataset, or add allow_data_change=true."
+    )

@@ -1,0 +1,86 @@
+"""Saving a run: its records, a checkpoint, and the report."""
+
+import json
+import time
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from detfit.config.schema import Save
+from detfit.data.dataset import Dataset
+from detfit.data.plan import Timeline
+from detfit.distributed import collectives
+from detfit.distributed.activity import Activity
+from detfit.evaluation.result import Evaluation
+from detfit.report.findings import findings
+from detfit.report.page import never_fatal, write_page
+from detfit.runs.checkpoints import CheckpointFolder, cannot_save
+from detfit.runs.folder import FINDINGS, how_to_resume
+from detfit.runs.records import SYSTEM, read_rows, sampled_metrics
+from detfit.runs.state import RunState
+from detfit.storage import write_json
+from detfit.training.step import StepResult
+from detfit.training.tracking.recorder import Recorder
+
+_CHARTED_STEPS = 3000  # a point of a curve is then the mean of about ten
+
+
+@dataclass(eq=False)
+class Checkpointer(Callback):
+    settings: Save
+    description: dict[str, Any]
+    timeline: Timeline
+    state: RunState
+    dataset: Dataset
+    recorder: Recorder
+    activity: Activity
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def is_overdue(self) -> bool:
+        """By this rank's clock, so it counts only once it has come back as a flag."""
+        minutes = self.settings.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+
+    def is_due(self, result: StepResult) -> bool:
+        every = self.settings.every_steps
+        return "save" in result.flags or (every is not None and result.step % every == 0)
+
+    def save(self, trainer: Trainer) -> None:
+        step, folder = trainer.global_step, CheckpointFolder(self.recorder.run_dir)
+        self.recorder.flush(sync=True)
+        with self.activity.during("saving", long_call=True):
+            trainer.save_checkpoint(path := folder.for_step(step))
+            if trainer.is_global_zero:
+                try:
+                    folder.publish(path, self.state.best_step == step, self.settings.keep)
+                except OSError as error:
+                    raise cannot_save(folder.path, error) from error
+                seconds = {phase: round(total, 3) for phase, total in self.activity.seconds.items()}
+                self.recorder.add_event(step, "time", seconds=seconds)
+                self._write_report(step)
+        collectives.barrier()  # no rank may end the job while rank 0 is writing
+        self._saved_at = time.monotonic()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["detfit"] = self.description | {"state": asdict(self.state)}
+
+    def where_to_resume(self, step: int, just_saved: bool) -> str:
+        if just_saved:
+            return how_to_resume(self.recorder.run_dir, step)
+        saved = CheckpointFolder(self.recorder.run_dir).files()
+        return f"The last checkpoint is {saved[0]}." if saved else "No checkpoint had been saved."
+
+    def keep_findings(self, evaluation: Evaluation, step: int) -> None:
+        with self.activity.during("saving", long_call=True), never_fatal():
+            found = findings(evaluation, self.dataset, "val") | {"step": step}
+            write_json(self.recorder.run_dir / FINDINGS, found, indent=None)
+
+    def _write_report(self, step: int) -> None:
+        folder, state, timeline = self.recorder.run_dir, self.state, self.timeline
+        status = f"Step {step} of {timeline.total_steps}; {state.epochs_closed} of {timeline.epochs} epochs done."
+        status += " Stopped early." * state.stopped_early
+        with never_fatal():
+            found = json.loads((folder / FINDINGS).read_bytes()) if (folder / FINDINGS).exists() else None
+            rows = sampled_metrics(folder, _CHARTED_STEPS), read_rows(folder / SYSTEM)
+            write_page(folder, status, found, self.dataset.problems.rows(), *rows)

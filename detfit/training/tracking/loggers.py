@@ -1,0 +1,98 @@
+"""The logger that the config names. Each goes on with the same run after a resume."""
+
+import csv
+import io
+import re
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from detfit.config.checking import flatten
+from detfit.config.schema import Config, MlflowLogger, Target, WeightsAndBiasesLogger
+from detfit.config.targets import instantiate_as
+from detfit.runs.records import METRICS, read_rows
+from detfit.storage import atomic_write
+
+
+def build_logger(config: Config, run_dir: Path, first_step: int, rank: int) -> Logger:
+    """Every rank gets one, if only a dummy, because callbacks such as `LearningRateMonitor` insist on it."""
+    settings = config.logger
+    if rank or getattr(settings, "kind", None) == "none":
+        return DummyLogger()
+    if isinstance(settings, Target):
+        return instantiate_as(Logger, settings)
+    if isinstance(settings, MlflowLogger):
+        return _mlflow_logger(settings, config, run_dir)
+    if isinstance(settings, WeightsAndBiasesLogger):
+        return _wandb_logger(settings, config, run_dir)
+    if settings.kind == "csv":
+        return _Csv(run_dir)
+    # purge_step hides what a killed run had logged past its last checkpoint.
+    return TensorBoardLogger(run_dir, name="tensorboard", version="", default_hp_metric=False, purge_step=first_step)
+
+
+def save_logger(logger: Logger) -> None:
+    if isinstance(logger, TensorBoardLogger):
+        logger.experiment.flush()
+    elif isinstance(logger, _Csv):
+        logger.write()
+
+
+class _Csv(DummyLogger):
+    """metrics.jsonl as a table. Lightning's CSVLogger would delete the earlier rows on a resume."""
+
+    def __init__(self, run_dir: Path) -> None:
+        super().__init__()
+        self._run_dir = run_dir
+
+    def write(self) -> None:
+        rows, writer = read_rows(self._run_dir / METRICS), csv.writer(text := io.StringIO())
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        writer.writerow(f"'{key}" if key.lstrip().startswith(tuple("=+-@")) else key for key in columns)  # not formulas
+        writer.writerows([row.get(key, "") for key in columns] for row in rows)
+        with atomic_write(self._run_dir / "metrics.csv") as file:
+            file.write(text.getvalue().encode("utf-8-sig", errors="replace"))
+
+
+def _mlflow_logger(settings: MlflowLogger, config: Config, run_dir: Path) -> Logger:
+    uri = settings.tracking_uri or f"sqlite:///{run_dir.parent / 'mlflow.db'}"
+
+    def start() -> str:
+        logger = MLFlowLogger(settings.experiment, run_dir.name, uri)
+        logger.log_hyperparams(flatten(config.plain()))
+        return str(logger.run_id)
+
+    return _Mlflow(settings.experiment, tracking_uri=uri, run_id=_remembered(run_dir / "mlflow.id", start))
+
+
+def _wandb_logger(settings: WeightsAndBiasesLogger, config: Config, run_dir: Path) -> Logger:
+    run_id = _remembered(run_dir / "wandb.id", lambda: uuid.uuid4().hex[:12])
+    options: dict[str, Any] = {"entity": settings.entity, "resume": "allow", "config": config.plain()}
+    return _Wandb(run_dir.name, run_dir, id=run_id, project=settings.project, offline=settings.offline, **options)
+
+
+def _remembered(file: Path, new_id: Callable[[], str]) -> str:
+    if not file.exists():
+        with atomic_write(file) as handle:
+            handle.write(new_id().encode())
+    return file.read_text()
+
+
+class _Mlflow(MLFlowLogger):
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """MLflow refuses most punctuation, and keys that look like paths to somewhere else."""
+        named = {re.sub(r"[^\w /-]|/(?=/|$)|^/", "_", name)[:250]: value for name, value in metrics.items()}
+        super().log_metrics(named, step)
+
+
+class _Wandb(WandbLogger):
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        """A rank exits without running the handlers in which W&B would finish."""
+        super().finalize(status)
+        self.experiment.finish()

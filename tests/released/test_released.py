@@ -1,0 +1,122 @@
+"""What a release offered keeps working, and what it stored keeps opening."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors
+import torch
+
+import detfit
+from detfit.commands import export
+from detfit.config.checking import flatten, missing_keys, nest
+from detfit.config.commands import request_for
+from detfit.config.compose import compose
+from detfit.runs import migrations
+from detfit.runs.checkpoints import read_checkpoint
+from harness import checkpoint, distance, rows, run
+from release_fixtures import surface
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request, tmp_path):
+    """A copy, in the current folder."""
+    return shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.fixture(scope="module")
+def today():
+    return surface()
+
+
+def test_there_are_releases():
+    assert "c3dfa86" in [path.name for path in RELEASES]
+
+
+def test_every_command_key_export_and_argument_is_still_there(release, today):
+    then = read(release / "surface.json")
+    for command, keys in then["commands"].items():
+        assert set(keys) <= set(today["commands"][command]), command
+    for option, keys in then["keys"].items():
+        assert set(keys) <= {*today["keys"][option], *today["keys"]["every option"]}, option
+    for name, parameters in then["exports"].items():
+        now = today["exports"][name]
+        assert [parameter for parameter in now if parameter in parameters] == parameters, name
+        # A new argument has a default, and leaves the places of the old ones alone.
+        assert all(
+            ("=" in new or "*" in new) and ("by name" in new or now.index(new) >= len(parameters))
+            for new in {*now} - {*parameters}
+        )
+
+
+def test_every_newer_key_has_a_value_for_older_runs(release, today):
+    then = read(release / "surface.json")["keys"]
+    for option in then.keys() - {"every option"}:
+        known = {*then[option], *then["every option"]}
+        if newer := {*today["keys"][option], *today["keys"]["every option"]} - known:
+            stored = {key: value for key, value in flatten(compose([option]).config.plain()).items() if key in known}
+            assert missing_keys(migrations.migrate_config(nest(stored))) == [], f"Add to ADDED_KEYS: {newer}"
+
+
+def test_a_key_that_a_checkpoint_lacks_gets_its_old_value_where_it_belongs(release, monkeypatch):
+    content = checkpoint(release / "finished")
+    del content["detfit"]["config"]["model"]["refine_boxes"], content["detfit"]["config"]["guards"]
+    torch.save(content, release / "older.ckpt")
+    with pytest.raises(detfit.UserError, match=r"model\.refine_boxes is missing"):
+        detfit.load("older.ckpt")
+    added = {"model.refine_boxes": True, "guards": compose([]).config.plain()["guards"], "model.auxiliary_loss": False}
+    monkeypatch.setattr(migrations, "ADDED_KEYS", migrations.ADDED_KEYS | added)
+    model = read_checkpoint(release / "older.ckpt").config["model"]
+    assert model["refine_boxes"] is True and "auxiliary_loss" not in model
+    assert detfit.load("older.ckpt").classes == ["disc", "square", "triangle"]
+
+
+def test_a_stopped_run_ends_as_it_did_then_when_its_command_is_repeated_on_more_ranks(release):
+    start = checkpoint(release / "stopped")["state_dict"]
+    run("train", *read(release / "command.json"), "run_dir=stopped", "resume=auto", "trainer.devices=2")
+    # Not the same bits: those hold for one kind of processor only.
+    assert rows(release / "stopped") == [pytest.approx(row, rel=2e-3, abs=1e-9) for row in rows(release / "finished")]
+    weights, expected = (checkpoint(release / name)["state_dict"] for name in ("stopped", "finished"))
+    assert distance(weights, expected) < 0.02 * distance(start, expected)
+    assert "Best-F1 threshold" in (release / "stopped/report.html").read_text()
+
+
+def test_a_finished_run_is_finished_and_can_be_extended(release):
+    assert "already finished" in run("train", "resume=finished").output
+    run("train", "resume=finished", "data.root=data", "epochs=41")
+    assert checkpoint(release / "finished")["global_step"] == 82
+
+
+@pytest.mark.parametrize("model", ["finished/checkpoints/last.ckpt", "model.safetensors"])
+def test_eval_gives_the_numbers_of_then(release, model):
+    run("eval", f"checkpoint={model}", "data.root=data", "trainer.devices=2", "run_dir=again")
+    metrics, expected = (flatten(read(release / name / "metrics.json")) for name in ("again", "eval"))
+    assert expected["segm_ap"] > 0.1 and {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("model", ["finished/checkpoints/last.ckpt", "model.safetensors"])
+def test_predictions_are_those_of_then(release, model):
+    predictor, expected = detfit.load(model, device="cpu"), read(release / "predict/predictions.json")
+    images = sorted((release / "data/val").iterdir())
+    predictions = predictor.predict(images, predictor.threshold - 1e-4)  # one of the scores is the threshold
+    found = [row for number, prediction in enumerate(predictions, 1) for row in prediction.to_coco(number)]
+    assert len(found) == len(expected) > 0
+    for row, old in zip(found, expected, strict=True):
+        assert (row["image_id"], row["category_id"]) == (old["image_id"], old["category_id"])
+        assert [row["score"], *row["bbox"]] == pytest.approx([old["score"], *old["bbox"]], abs=0.01)
+
+
+def test_a_password_that_a_release_stored_is_not_exported(release):
+    content = checkpoint(release / "finished")
+    content["detfit"]["config"]["logger"] = {"kind": "mlflow", "experiment": "a", "tracking_uri": "http://a:hunter2@b"}
+    torch.save(content, release / "old.ckpt")
+    export.run(request_for("export", ["checkpoint=old.ckpt", "output=new.safetensors"]))
+    with safetensors.safe_open(release / "new.safetensors", "pt") as file:
+        assert "MLFLOW_TRACKING_URI" in file.metadata()["detfit"] and "hunter2" not in file.metadata()["detfit"]
