@@ -14,7 +14,7 @@ ENV PATH=/opt/venv/bin:$PATH
 WORKDIR /opt/detfit
 COPY constraints.txt ./
 RUN pip install --no-cache-dir -r constraints.txt
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY detfit detfit
 RUN pip install --no-cache-dir -c constraints.txt .

@@ -1,13 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-fast test-lowest lint
 
 demo: .venv/.installed-onnx
 	$(BIN)/python -m detfit train +experiment=coco_seg
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+# Skips the tests that are slow or start a process.
+test-fast: .venv/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal --fast
+
+# With the lowest version that pyproject.toml allows of each dependency, and then of each extra.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install -e . pytest pytest-timeout pytest-xdist hypothesis build $$($(PYTHON) tools/lowest_versions.py)
+	.venv-lowest/bin/python -m pytest -n 2 tests/data tests/released tests/runs tests/guarantees tests/config tests/evaluation
+	.venv-lowest/bin/pip install $$($(PYTHON) tools/lowest_versions.py transformers onnx mlflow wandb)
+	.venv-lowest/bin/python -m pytest -n 2 tests/models tests/commands
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -80,7 +80,7 @@ def trained(tiny, made_once):
         "optim.lr=4e-3",
         "optim.backbone_lr_scale=1",
         "val.every_epochs=25",
-        "model.nms_threshold=0.5",
+        "model.score_threshold=0.02",
     )
     return made_once("trained", lambda run_dir: run(*tiny, *recipe, f"run_dir={run_dir}"))
 

@@ -27,7 +27,7 @@ TINY = (
     "model.rois_per_image=16",
     "model.mask_channels=8",
     "model.mask_convs=1",
-    "model.nms_threshold=0.05",  # few detections, which makes validation and the report cheap
+    "model.score_threshold=0.25",  # few detections, which makes validation and the report cheap
     "image_size=64",
     "val.every_epochs=1",
     "logger=none",
@@ -37,16 +37,10 @@ TINY = (
 
 WITH_FAULTS = ("--config-dir", str(Path(__file__).parent))
 
+# The fork server does not get this process's import path.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(
-    [
-        "detfit.cli",
-        "detfit.api",
-        "detfit.commands.check",
-        "detfit.models.transformers.adapter",
-        "torch.utils.tensorboard",
-    ]
-)
+_server.set_forkserver_preload(["preload"])
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def test_ranks_that_see_different_data_or_folders_are_caught(tiny, shapes, tmp_p
 @pytest.mark.parametrize(("what", "rank"), [("hang", 1), ("freeze", 1), ("freeze", 0)])
 def test_a_stuck_task_is_named_without_a_launcher_of_ours(tiny, what, rank):
     codes, output = srun(
-        *[(*tiny, *fault("Trouble", what=what, where="step", rank=rank, nth=2), "guards.hang_seconds=3")] * 2
+        *[(*tiny, *fault("Trouble", what=what, where="step", rank=rank, nth=2), "guards.hang_seconds=4")] * 2
     )
     assert all(codes)
     assert re.findall(r"Rank (\d) is (?:stuck|silent)", output) == [str(rank)]

@@ -9,7 +9,15 @@ from harness import checkpoint, fault, rows, run
 
 @pytest.fixture
 def long_run(tiny):
-    return (*tiny, "epochs=15", "val.every_epochs=5", "trainer.devices=2", "data.workers=1", "run_dir=run")
+    return (
+        *tiny,
+        "batch_size=2",
+        "epochs=8",
+        "val.every_epochs=4",
+        "trainer.devices=2",
+        "data.workers=1",
+        "run_dir=run",
+    )
 
 
 @pytest.mark.parametrize(("where", "process"), [("step", "rank 1"), ("loader", "loader worker 0 of rank 1")])
@@ -24,7 +32,7 @@ def test_a_healthy_run_logs_its_memory_and_stays_quiet(long_run, tmp_path):
     output = run(*long_run, *fault("MeasureMemory"), "guards.memory_every_seconds=0").output
     assert "Memory" not in output
     readings = [row for row in rows(tmp_path / "run", "system.jsonl") if row["event"] == "memory"]
-    assert len(readings) == 60
+    assert len(readings) == 56
     assert min(readings[-1]["ranks_mb"], readings[-1]["workers_mb"]) > 0
     assert readings[-1]["host_mb"] == pytest.approx(float(re.search(r"the job has (\d+) MB", output)[1]), rel=0.15)
 

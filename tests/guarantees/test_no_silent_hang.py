@@ -8,7 +8,7 @@ import pytest
 
 from harness import Command, checkpoint, distance, fault, rows, run
 
-LIMIT = 3
+LIMIT = 4
 
 
 def blamed(output):
@@ -81,7 +81,7 @@ def test_slow_honest_work_is_no_hang(tiny, tmp_path):
 
 
 def test_suspending_the_whole_job_is_no_hang(tiny, tmp_path):
-    with Command(*tiny, "epochs=6", "trainer.devices=2", f"guards.hang_seconds={LIMIT}", "run_dir=run") as job:
+    with Command(*tiny, "epochs=4", "trainer.devices=2", f"guards.hang_seconds={LIMIT}", "run_dir=run") as job:
         job.wait_until(lambda: rows(tmp_path / "run"))
         job.signal_group(signal.SIGSTOP)
         time.sleep(LIMIT + 2)

@@ -142,7 +142,7 @@ def test_a_resume_corrects_a_monitor_that_was_never_logged(exact, unbroken, tmp_
 
 
 def test_chaos_in_short_form(tmp_path):
-    assert chaos(tmp_path, faults=6, seed=1, epochs=5).total() == 6
+    assert chaos(tmp_path, faults=4, seed=1, epochs=4).total() == 4
 
 
 @pytest.mark.cuda

@@ -16,7 +16,7 @@ from tests import tiny_hub
 from tests.helpers import CLASSES
 from tests.user_code.plugins import Branching
 
-RCNN = [*TINY, "model.score_threshold=0", "model.nms_threshold=0.5"]
+RCNN = [*TINY, "model.score_threshold=0"]
 MODELS = {
     "mask_rcnn": RCNN,
     "faster_rcnn": [*RCNN, "model=faster_rcnn_light"],

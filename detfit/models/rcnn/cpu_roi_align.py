@@ -1,6 +1,6 @@
 """RoIAlign as a weighted sum of rows, for CPUs.
 
-torchvision's CPU kernel has one thread and visits one channel at a time, which makes its backward pass the dearest
+torchvision's CPU kernel has one thread and visits one channel at a time, which makes its backward pass the slowest
 operation after the convolutions. Here a pixel is a row of all its channels, and both passes are `embedding_bag`.
 """
 
