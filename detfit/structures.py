@@ -17,6 +17,12 @@ PAD_MULTIPLE = 32
 LONG_SIDE_CAP = 1333 / 800  # the COCO convention, when the short side is scaled
 
 
+def even_share(count: int, rank: int, ranks: int) -> range:
+    """A rank's part of `range(count)`. The parts follow each other, and the first ones are the larger."""
+    each, extra = divmod(count, ranks)
+    return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+
 @dataclass(frozen=True)
 class Instances:
     """The objects of one image, true or predicted. With no objects, every tensor keeps its dtype and trailing shape.

@@ -6,11 +6,13 @@ Each command is forked from a server that has imported torch already, which save
 import json
 import multiprocessing
 import os
+import pkgutil
 import signal
+import socket
 import tempfile
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,16 +55,22 @@ class Outcome:
 class Command:
     """A running command, in a process group of its own. Leaving the `with` block kills whatever is left of it.
 
-    As in an ordinary shell, no variable sets a thread count. `threads` stands in for the machine's cores.
+    As in an ordinary shell, no variable sets a thread count. `threads` stands in for the machine's cores. `main` is
+    the function that gets the arguments.
     """
 
     def __init__(
-        self, *arguments: object, env: Mapping[str, str] | None = None, cwd: Path | None = None, threads: int = 1
+        self,
+        *arguments: object,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        threads: int = 1,
+        main: str = "detfit.cli:main",
     ) -> None:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115 (closed by __exit__)
         environment = {"CUDA_VISIBLE_DEVICES": "", **bare_environment(), **(env or {})}
         self._process = _server.Process(
-            target=_main, args=([str(a) for a in arguments], environment, self._log.name, cwd, threads)
+            target=_main, args=([str(a) for a in arguments], environment, self._log.name, cwd, threads, main)
         )
         self._process.start()
         self._started = time.monotonic()
@@ -134,6 +142,35 @@ def run(*arguments: object, expect: int = 0, seconds: float = 200, **options: An
     return outcome
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def srun(
+    *tasks: Sequence[object], count: int | None = None, cwds: Sequence[Path] = (), **options: Any
+) -> list[Outcome]:
+    """Runs each task's arguments on a "node" of its own, with the environment that srun would give it."""
+    size = str(count or len(tasks))
+    job = {"SLURM_NTASKS": size, "SLURM_NNODES": size, "SLURM_LOCALID": "0", "SLURM_NODELIST": "127.0.0.1"}
+    job |= {"SLURM_NTASKS_PER_NODE": "1", "SLURM_JOB_ID": "1", "MASTER_PORT": str(free_port())}
+    job |= {"GLOO_SOCKET_IFNAME": "lo"} | options.pop("env", {})
+    with ExitStack() as running:
+        commands = []
+        for number, task in enumerate(tasks):
+            env = job | {"SLURM_PROCID": str(number), "SLURM_NODEID": str(number)}
+            commands.append(
+                running.enter_context(Command(*task, cwd=cwds[number] if cwds else None, env=env, **options))
+            )
+        return [command.wait(90) for command in commands]
+
+
+def torchrun(*options: str, script: object, arguments: Sequence[object]) -> Command:
+    """A real agent on loopback. It forks its ranks, which spares each the imports."""
+    agent = ["--master-addr=127.0.0.1", "--start-method=fork", "--run-path", *options, script, *arguments]
+    return Command(*agent, main="harness:_agent", env={"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"})
+
+
 def fault(name: str, **arguments: object) -> tuple[str, ...]:
     """The arguments that add a callback from faults.py."""
     fields = "".join(f",{key}:{value!r}" for key, value in arguments.items())
@@ -173,10 +210,18 @@ def differences(run_dir: Path, other: Path) -> list[str]:
     return found
 
 
-def _main(arguments: list[str], environment: dict[str, str], log: str, cwd: Path | None, threads: int) -> None:
-    import torch
+def _agent(arguments: list[str]) -> None:
+    from torch.distributed.run import main
 
-    from detfit.cli import main
+    # A rank that was started afresh would not have the agent's handler.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    main(arguments)
+
+
+def _main(
+    arguments: list[str], environment: dict[str, str], log: str, cwd: Path | None, threads: int, main: str
+) -> None:
+    import torch
 
     os.setsid()
     os.environ.clear()
@@ -186,4 +231,4 @@ def _main(arguments: list[str], environment: dict[str, str], log: str, cwd: Path
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     torch.set_num_threads(threads)
-    main(arguments)
+    pkgutil.resolve_name(main)(arguments)

@@ -106,7 +106,7 @@ MUTATIONS = {
         "reads_no_skipped_image",
     ),
     "shared pages counted for each process": (
-        "training/guards/memory_usage.py",
+        "lightning/memory_usage.py",
         'getattr(info, "pss", info.uss)',
         "info.rss",
         "flat_memory",
@@ -121,8 +121,8 @@ MUTATIONS = {
     ),
     "unused parameters not touched": (
         "training/optim/gradients.py",
-        "_Touch.apply(*parameters)",
-        "_Touch.apply(parameters[0])",
+        "touch(parameters)",
+        "touch(parameters[:1])",
         "freezing",
         "only_some_batches",
     ),
@@ -170,7 +170,7 @@ MUTATIONS = {
         "stuck_rank and step",
     ),
     "memory trend not followed": (
-        "training/guards/memory.py",
+        "lightning/memory.py",
         "self._trends[name].add(now, value)",
         "pass",
         "flat_memory",

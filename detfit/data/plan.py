@@ -12,6 +12,7 @@ import numpy as np
 
 from detfit.config.schema import Config
 from detfit.data.index import Split
+from detfit.structures import even_share
 
 _SHAPES_PER_OCTAVE = 2
 
@@ -113,8 +114,8 @@ class Sharding:
     def passes(self, images: int, rank: int) -> list[range]:
         """The slots within the step that `rank` works on, a range for each pass. An idle rank gets none."""
         unit = self.pass_size if self.whole_passes else 1
-        each, extra = divmod(math.ceil(images / unit), self.ranks)
-        start, stop = (min(images, (r * each + min(r, extra)) * unit) for r in (rank, rank + 1))
+        units = even_share(math.ceil(images / unit), rank, self.ranks)
+        start, stop = units.start * unit, min(images, units.stop * unit)
         return [range(first, min(first + self.pass_size, stop)) for first in range(start, stop, self.pass_size)]
 
     def images_by_rank(self, images: int) -> list[int]:

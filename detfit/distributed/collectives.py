@@ -1,8 +1,9 @@
 """Every explicit collective. All ranks call each of these, at points that do not depend on their data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -16,23 +17,29 @@ T = TypeVar("T")
 # The watchdog decides what a hang is. A shorter limit here would also end work that is only slow.
 NO_TIMEOUT = timedelta(days=20)
 
-# Like torch's default group, these are set once for the process.
-_object_group: Any = None
-_activity = Activity()
+_activity = Activity()  # like torch's default group, one for the process
 
 
-def connect(store: dist.Store, rank: int, ranks: int, device: torch.device, activity: Activity) -> None:
-    global _object_group, _activity
-    _activity, on_gpu = activity, device.type == "cuda"
-    if on_gpu:
+def connect(store: dist.Store, rank: int, ranks: int, device: torch.device) -> None:
+    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    if device_id is not None:
         torch.cuda.set_device(device)
     with counted():
-        backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=ranks, timeout=NO_TIMEOUT, device_id=device_id
         )
-        # Python objects travel over gloo, so that a large gather takes no GPU memory.
-        _object_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if on_gpu else None
+        _cpu_group(dist.group.WORLD)
+
+
+def disconnect() -> None:
+    """Leave together: a rank that closed its sockets early would look to the others like a crash."""
+    barrier()
+    dist.destroy_process_group()
+
+
+def count_in(activity: Activity) -> None:
+    global _activity
+    _activity = activity
 
 
 @contextmanager
@@ -43,23 +50,17 @@ def counted(phase: str = "waiting for other ranks") -> Iterator[None]:
         yield
 
 
-def disconnect() -> None:
-    """Leave together: a rank that closed its sockets early would look to the others like a crash."""
-    barrier()
-    dist.destroy_process_group()
-
-
 def rank() -> int:
-    return dist.get_rank()
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
 def ranks() -> int:
-    return dist.get_world_size()
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def barrier() -> None:
     with counted():
-        dist.barrier(group=_object_group)
+        dist.barrier(group=_cpu_group(dist.group.WORLD))
 
 
 def sum_in_place(values: Tensor) -> None:
@@ -73,10 +74,30 @@ def sum_and_read(values: Tensor) -> list[float]:
         return values.tolist()
 
 
-def all_gather(value: T) -> list[T]:
-    values: list[Any] = [None] * ranks()
+def start_counting(flags: Sequence[bool]) -> Callable[[], list[int]]:
+    """Returns a function that waits for the number of ranks that raised each flag. No GPU is waited for."""
+    counts = torch.tensor(flags, dtype=torch.int32)
     with counted():
-        dist.all_gather_object(values, value, group=_object_group)
+        work = dist.all_reduce(counts, group=_cpu_group(dist.group.WORLD), async_op=True) if ranks() > 1 else None
+
+    def result() -> list[int]:
+        if work is not None:
+            with _activity.during("waiting for other ranks"):
+                work.wait()
+        return counts.tolist()
+
+    return result
+
+
+def count_ranks(*flags: bool) -> list[int]:
+    return start_counting(flags)()
+
+
+def all_gather(value: T) -> list[T]:
+    values: list[Any] = [value] * ranks()
+    if ranks() > 1:
+        with counted():
+            dist.all_gather_object(values, value, group=_cpu_group(dist.group.WORLD))
     return values
 
 
@@ -84,7 +105,7 @@ def gather(value: T) -> list[T]:
     """Every rank's value on rank 0, and an empty list elsewhere."""
     values: list[Any] = [None] * ranks() if rank() == 0 else []
     with counted():
-        dist.gather_object(value, values or None, dst=0, group=_object_group)
+        dist.gather_object(value, values or None, dst=0, group=_cpu_group(dist.group.WORLD))
     return values
 
 
@@ -92,5 +113,11 @@ def broadcast(value: T | None) -> T:
     """Rank 0's value."""
     values: list[Any] = [value]
     with counted():
-        dist.broadcast_object_list(values, src=0, group=_object_group)
+        dist.broadcast_object_list(values, src=0, group=_cpu_group(dist.group.WORLD))
     return values[0]
+
+
+@cache
+def _cpu_group(world: Any) -> Any:
+    """Objects and flags travel over gloo, where a large gather takes no GPU memory and a read waits for no kernel."""
+    return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo", timeout=NO_TIMEOUT)

@@ -1,24 +1,23 @@
 """Running as one rank of a job that torchrun or SLURM started. With no launcher of ours, the ranks keep watch."""
 
 import os
-import socket
-import sys
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from detfit.distributed.collectives import NO_TIMEOUT
+from detfit.distributed.failures import claim_failure, end_hung_job, recorded_failure
 from detfit.distributed.launch import threads_for_each
-from detfit.distributed.rank import RankContext, as_failure, claim_failure, connected, recorded_failure
+from detfit.distributed.rank import RankContext, as_failure, connected
 from detfit.distributed.topology import Launcher, Topology
-from detfit.distributed.watchdog import Hang, Watchdog
+from detfit.distributed.watchdog import Watchdog
 from detfit.errors import DetfitError, StoppedError
 from detfit.messages import listing
 
@@ -35,13 +34,9 @@ def run_as_rank(work: Callable[[RankContext, Watchdog], T], topology: Topology, 
     torch.set_num_threads(threads_for_each(topology.local_ranks))
     store, group_store = _meet(launcher, topology.ranks, max(hang_seconds, _LEAST_ARRIVAL_SECONDS))
 
-    def end_job(hang: Hang) -> None:
-        if claim_failure(store, DetfitError(hang.message)) is not False:
-            print(f"error: {hang.message}", file=sys.stderr, flush=True)
-        _kill_frozen_neighbours(hang)
-        os._exit(1)
-
-    watchdog = Watchdog(store, topology.ranks, hang_seconds, end_job, context.rank, context.activity)
+    watchdog = Watchdog(
+        store, topology.ranks, hang_seconds, partial(end_hung_job, store), context.rank, context.activity
+    )
     try:
         with watchdog, connected(context, group_store):
             return work(context, watchdog)
@@ -105,12 +100,3 @@ def _answer(store: dist.Store, rank: int) -> str:
     store.set(f"detfit/{token}/{rank}", "here")
     store.wait([f"detfit/{token}/0"])
     return token
-
-
-def _kill_frozen_neighbours(hang: Hang) -> None:
-    """A stopped rank ignores the launcher's SIGTERM, and would hold the job open."""
-    for beat in (beat for beat in hang.culprits if beat.host == socket.gethostname()):
-        with suppress(psutil.Error):
-            process = psutil.Process(beat.pid)
-            if abs(process.create_time() - beat.created) < 1 and process.status() == psutil.STATUS_STOPPED:
-                process.kill()

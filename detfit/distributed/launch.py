@@ -24,7 +24,8 @@ import torch.distributed as dist
 
 from detfit.distributed import signals
 from detfit.distributed.collectives import NO_TIMEOUT
-from detfit.distributed.rank import RankContext, as_failure, claim_failure, connected, recorded_failure
+from detfit.distributed.failures import claim_failure, recorded_failure
+from detfit.distributed.rank import RankContext, as_failure, connected
 from detfit.distributed.topology import Topology
 from detfit.distributed.watchdog import Hang, Watchdog
 from detfit.errors import DetfitError, StoppedError

@@ -1,12 +1,10 @@
 """What it means to be a rank, however the process was started."""
 
-import json
 import logging
 import os
-import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -16,10 +14,9 @@ from detfit.distributed import collectives, signals
 from detfit.distributed.activity import Activity
 from detfit.distributed.topology import Topology
 from detfit.distributed.workers import worker_death_behind
-from detfit.errors import DetfitError, StoppedError, UserError
+from detfit.errors import DetfitError, StoppedError
 from detfit.messages import logger
 
-_FAILURE_KEY = "failure"
 _FRAMES_SHOWN = 15  # the outer ones are all Lightning's
 
 
@@ -54,7 +51,8 @@ def connected(context: RankContext, store: dist.Store) -> Iterator[None]:
         logger.setLevel(logging.ERROR)
     with signals.noticed_by(request_stop):
         signals.unblock()
-        collectives.connect(dist.PrefixStore("group", store), rank, ranks, context.device, activity)
+        collectives.count_in(activity)
+        collectives.connect(dist.PrefixStore("group", store), rank, ranks, context.device)
         try:
             yield
         except StoppedError:  # raised by all ranks together
@@ -74,29 +72,3 @@ def as_failure(error: BaseException, rank: int) -> DetfitError:
         return error
     stack = "".join(traceback.format_exception(error, limit=-_FRAMES_SHOWN))
     return DetfitError(f"Rank {rank} failed:\n{stack.rstrip()}")
-
-
-def claim_failure(store: dist.Store, failure: DetfitError) -> bool | None:
-    """Record the job's failure unless one is there: later ones are only its consequences.
-
-    Returns whether this one was first, or None if the store does not answer.
-    """
-    text, answers = json.dumps([os.getpid(), failure.exit_code, str(failure)]), []
-
-    def claim() -> None:
-        with suppress(dist.DistError):
-            answers.append(store.compare_set(_FAILURE_KEY, "", text).decode() == text)
-
-    thread = threading.Thread(target=claim, daemon=True)
-    thread.start()
-    thread.join(timeout=2)
-    return answers[0] if answers else None
-
-
-def recorded_failure(store: dist.Store) -> DetfitError | None:
-    if not store.check([_FAILURE_KEY]):
-        return None
-    _, exit_code, message = json.loads(store.get(_FAILURE_KEY))
-    failure = {1: DetfitError, 2: UserError}.get(exit_code, StoppedError)(message)
-    failure.exit_code = exit_code
-    return failure

@@ -5,11 +5,14 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
+
+_shielded: set[int] = set()
 
 
 @contextmanager
@@ -58,6 +61,45 @@ def blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+@contextmanager
+def noted(numbers: Sequence[int], note: Callable[[int], None]) -> Iterator[None]:
+    """For a process that is the user's: its own handlers still run, and children forked in here are shielded."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        note(number)
+        if callable(own := previous[number]):
+            own(number, frame)
+
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    _shielded.update(numbers)
+    try:
+        yield
+    finally:
+        _shielded.clear()
+        for number, own in previous.items():
+            signal.signal(number, own or signal.SIG_DFL)
+
+
+def _shield_child() -> None:
+    """A signal to the whole group would kill a loader worker before its rank can save. Its parent's still ends it."""
+    numbers, parent = set(_shielded), os.getppid()
+
+    def listen() -> None:
+        while signal.sigwaitinfo(numbers).si_pid != parent:
+            pass
+        os._exit(0)
+
+    if numbers and sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        threading.Thread(target=listen, daemon=True).start()
+
+
+os.register_at_fork(after_in_child=_shield_child)
 
 
 def unblock() -> None:

@@ -54,15 +54,15 @@ def observe(statuses: Sequence[RankStatus], beats: Sequence[Heartbeat | None], s
 def diagnose(statuses: Sequence[RankStatus], limit: float) -> Hang | None:
     if absent := [rank for rank, status in enumerate(statuses) if status.beat is None]:
         overdue = statuses[absent[0]].silent_seconds > max(limit, _START_UP_SECONDS)
-        return _hang(statuses, absent, "never started", limit) if overdue else None
+        return _hang(statuses, absent, "never started") if overdue else None
     behind = _behind(statuses)
     if max(s.silent_seconds for s in statuses) <= limit and min(statuses[r].stalled_seconds for r in behind) <= limit:
         return None
     if silent := [rank for rank, s in enumerate(statuses) if s.silent_seconds > min(_SILENT_SECONDS, limit / 2)]:
-        return _hang(statuses, silent, "is silent: frozen, or cut off", limit)
+        return _hang(statuses, silent, "is silent: frozen, or cut off")
     if len(behind) == len(statuses) > 1:
-        return _hang(statuses, [], "", limit)
-    return _hang(statuses, behind, "is stuck", limit)
+        return _hang(statuses, [], "")
+    return _hang(statuses, behind, "is stuck")
 
 
 def _behind(statuses: Sequence[RankStatus]) -> list[int]:
@@ -72,17 +72,15 @@ def _behind(statuses: Sequence[RankStatus]) -> list[int]:
     return [rank for rank, count in counts.items() if count == fewest]
 
 
-def _hang(statuses: Sequence[RankStatus], culprits: list[int], fault: str, limit: float) -> Hang:
-    lines = [f"The job hangs: no progress for guards.hang_seconds={limit:g}."]
-    if not culprits:
-        lines.append("All ranks have entered the same number of collectives, so none is to blame. Each is shown.")
+def _hang(statuses: Sequence[RankStatus], culprits: list[int], fault: str) -> Hang:
+    tie = "All ranks have entered the same number of collectives, so none is to blame. Each is shown."
+    lines = [] if culprits else [tie]
     for rank in culprits or range(len(statuses)):
         beat = statuses[rank].beat
         where = f" (phase: {beat.phase}; step {beat.step}; pid {beat.pid} on {beat.host})" if beat else ""
         lines.append(f"Rank {rank} {fault}".rstrip() + where)
         if beat and beat.stack:
             lines.append(textwrap.indent(beat.stack.rstrip(), "  "))
-    lines.append("If this is slow work and no hang, raise guards.hang_seconds. A run goes on with resume=RUN_DIR.")
     return Hang("\n".join(lines), [beat for rank in culprits if (beat := statuses[rank].beat)])
 
 
@@ -102,7 +100,9 @@ class Watchdog:
         on_hang: Callable[[Hang], None] | None,
         rank: int | None = None,
         activity: Activity | None = None,
+        setting: str = "guards.hang_seconds",
     ) -> None:
+        self.setting = setting  # what the user knows `limit` as
         self.limit, self._store, self._on_hang, self._rank, self._activity = limit, store, on_hang, rank, activity
         self._beats: list[Heartbeat | None] = [None] * (0 if on_hang is None else 1 if rank else ranks)
         self._hang: Hang | None = None
@@ -149,7 +149,11 @@ class Watchdog:
                 statuses[0].stalled_seconds = 0.0
             if not self._hang and (hang := diagnose(statuses, self.limit)):
                 if last - self._last_exchange > self.limit / 2:
-                    hang = _hang(statuses, [0], "is silent, or its node is: its store does not answer", self.limit)
+                    hang = _hang(statuses, [0], "is silent, or its node is: its store does not answer")
+                advice = f"If this is slow work and no hang, raise {self.setting}. The last checkpoint can be resumed."
+                hang.message = (
+                    f"The job hangs: no progress for {self.setting}={self.limit:g}.\n{hang.message}\n{advice}"
+                )
                 self._hang = hang
                 time.sleep(3 * INTERVAL_SECONDS * (self._rank is not None))  # for the other ranks to read it
             if self._hang:

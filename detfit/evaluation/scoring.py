@@ -41,27 +41,30 @@ class Scores:
 
 
 def score(truth: Truth, predictions: Sequence[Row], kind: str, images: Collection[int], engine: Engine) -> Scores:
-    """Score `kind` (bbox or segm) on the given images. The engines get fresh ids from 1, as pycocotools needs."""
-    wanted = set(images)
-    annotations = [_annotation(row, kind) for row in truth.rows if row["image_id"] in wanted]
-    results = [_result(row, kind) for row in predictions if row["image_id"] in wanted]
-    precision, recall = _accumulate(truth, sorted(wanted), annotations, [row for row in results if row], kind, engine)
+    """Score `kind` (bbox or segm) on the given images."""
+    return summarise(run_engine(truth, predictions, kind, images, engine), truth.classes)
+
+
+def summarise(run: Any, classes: Sequence[str]) -> Scores:
     # precision: IoU threshold, recall, class, area range, detection cap. recall lacks the second axis.
+    precision, recall = np.asarray(run.eval["precision"]), np.asarray(run.eval["recall"])
+    at_50, at_75 = (np.isclose(run.params.iouThrs, threshold) for threshold in (0.5, 0.75))
     values = [
-        *(precision[thresholds, ..., 0, -1] for thresholds in (slice(None), 0, 5)),
+        *(precision[thresholds][..., 0, -1] for thresholds in (slice(None), at_50, at_75)),
         *(precision[..., area, -1] for area in (1, 2, 3)),
         *(recall[..., 0, cap] for cap in (0, 1, 2)),
         *(recall[..., area, -1] for area in (1, 2, 3)),
     ]
-    by_class = {name: precision[:, :, label, 0, -1] for label, name in enumerate(truth.classes)}
+    by_class = {name: precision[:, :, label, 0, -1] for label, name in enumerate(classes)}
     return Scores(
-        metrics=dict(zip(METRIC_NAMES, map(_mean, values), strict=True)),
-        ap_by_class={name: _mean(curves) for name, curves in by_class.items()},
+        metrics=dict(zip(METRIC_NAMES, map(valid_mean, values), strict=True)),
+        ap_by_class={name: valid_mean(curves) for name, curves in by_class.items()},
         precision_at_iou50={name: curves[0].tolist() for name, curves in by_class.items() if curves[0, 0] >= 0},
     )
 
 
-def _mean(values: np.ndarray) -> float | None:
+def valid_mean(values: np.ndarray) -> float | None:
+    """The engines put -1 where there is no truth."""
     return float(values[values >= 0].mean()) if (values >= 0).any() else None
 
 
@@ -87,12 +90,17 @@ def _result(row: Row, kind: str) -> Row | None:
     return result | ({"segmentation": row["segmentation"]} if kind == "segm" else {})
 
 
-def _accumulate(
-    truth: Truth, images: list[int], annotations: list[Row], results: list[Row], kind: str, engine: Engine
-) -> tuple[np.ndarray, np.ndarray]:
+def run_engine(
+    truth: Truth, predictions: Sequence[Row], kind: str, images: Collection[int], engine: Engine, **params: Any
+) -> Any:
+    """An accumulated `COCOeval`, with any further `params`. It gets fresh ids from 1, as pycocotools needs."""
+    wanted = set(images)
+    annotations = [_annotation(row, kind) for row in truth.rows if row["image_id"] in wanted]
+    results = [result for row in predictions if row["image_id"] in wanted and (result := _result(row, kind))]
+
     def index(rows: list[Row]) -> Any:
         content = {
-            "images": [{"id": i + 1, "height": truth.sizes[i][0], "width": truth.sizes[i][1]} for i in images],
+            "images": [{"id": i + 1, "height": truth.sizes[i][0], "width": truth.sizes[i][1]} for i in sorted(wanted)],
             "categories": [{"id": label + 1, "name": str(label)} for label in range(len(truth.classes))],
             "annotations": [
                 row | {"id": number, "image_id": row["image_id"] + 1, "category_id": row["category_id"] + 1}
@@ -108,8 +116,8 @@ def _accumulate(
 
     with contextlib.redirect_stdout(io.StringIO()):
         run = (hotcoco.COCOeval if engine == "hotcoco" else cocoeval.COCOeval)(index(annotations), index(results), kind)
-        run.params.maxDets = [1, 10, truth.max_detections]
+        for name, value in ({"maxDets": [1, 10, truth.max_detections]} | params).items():
+            setattr(run.params, name, value)
         run.evaluate()
         run.accumulate()
-    accumulated: Any = run.eval
-    return np.asarray(accumulated["precision"]), np.asarray(accumulated["recall"])
+    return run

@@ -20,7 +20,7 @@ Rows = Sequence[dict[str, Any]]
 _MOST_CURVES = 6
 _ACTIVITIES = {
     "loading": ("loading",),
-    "compute": ("training step", "forward pass", "backward pass", "optimizer step"),
+    "compute": ("training_step", "training step", "forward pass", "backward pass", "optimizer step"),
     "waiting for other ranks": ("waiting for other ranks",),
     "validation": ("loading for validation", "validation", "scoring the validation"),
     "saving": ("saving",),

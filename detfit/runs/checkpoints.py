@@ -6,23 +6,23 @@ import zipfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
-from lightning.pytorch.plugins.io import CheckpointIO
 from torch import Tensor
 
 from detfit.config.schema import Config
 from detfit.config.secrets import hide_secrets
 from detfit.data.plan import Timeline
-from detfit.errors import DetfitError, UserError, first_line
+from detfit.errors import UserError, first_line
+from detfit.lightning.saving import AtomicCheckpointIO
 from detfit.messages import listing, logger
 from detfit.models.build import ModelSpec
 from detfit.models.pretrained import read_tensor_file
 from detfit.runs.migrations import migrate_config
 from detfit.runs.state import RunState
-from detfit.storage import atomic_copy, atomic_link, atomic_write
+from detfit.storage import atomic_copy, atomic_link
 
 FORMAT_VERSION = 1
 LAST, BEST = "last.ckpt", "best.ckpt"
@@ -176,32 +176,17 @@ class CheckpointFolder:
         return path.stem.startswith("step-") and int(path.stem[5:]) < step
 
 
-class AtomicCheckpointIO(CheckpointIO):
-    """Lightning's own writes through the system's temp folder, where a kill can destroy the previous file."""
+class WeightsOnlyCheckpointIO(AtomicCheckpointIO):
+    """Neither reads nor writes a checkpoint that could run code."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        path = Path(path)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as file:
-                torch.save(checkpoint, file)
-                file.flush()
-                if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
-                    raise UserError(
-                        f"A callback or the model put {listing(unsafe)} into the checkpoint, which could then not be "
-                        "opened safely. Make its state_dict return only tensors and plain Python values."
-                    )
-        except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            raise cannot_save(path, cause) from error
+    def write(self, checkpoint: dict[str, Any], file: BinaryIO) -> None:
+        super().write(checkpoint, file)
+        file.flush()
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+            raise UserError(
+                f"A callback or the model put {listing(unsafe)} into the checkpoint, which could then not be opened "
+                "safely. Make its state_dict return only tensors and plain Python values."
+            )
 
     def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
         return read_tensor_file(Path(path))
-
-    def remove_checkpoint(self, path: str | Path) -> None:
-        Path(path).unlink(missing_ok=True)
-
-
-def cannot_save(path: Path, cause: BaseException) -> DetfitError:
-    advice = "Earlier checkpoints are intact. Make room, then resume."
-    return DetfitError(f"Cannot write {path}: {first_line(cause)}. {advice}")

@@ -15,6 +15,8 @@ from detfit.data.samples import SampleReader
 from detfit.distributed import workers
 from detfit.distributed.rank import RankContext
 from detfit.inference.validation import Validation
+from detfit.lightning.memory import MemoryMonitor
+from detfit.lightning.private import seek, signals_left_alone, validation_on_request_only
 from detfit.models.build import checkpoint_activations, rebuild_detector, resize_for
 from detfit.models.detector import Detector
 from detfit.models.precision import configure_kernels, resolve_precision
@@ -23,10 +25,9 @@ from detfit.runs.state import TrainResult
 from detfit.structures import Resize
 from detfit.training.controller import RunController
 from detfit.training.data_module import DetectionData
-from detfit.training.guards.memory import MemoryGuard
+from detfit.training.guards.memory import MemoryUseGuard
 from detfit.training.guards.out_of_memory import OutOfMemoryAdvice
 from detfit.training.guards.steps import DriftGuard, NonFiniteGuard, UnreadableGuard
-from detfit.training.lightning_private import leave_signals_alone, seek, validate_on_request_only
 from detfit.training.module import DetectionModule
 from detfit.training.setup.job import Job
 from detfit.training.setup.probe import probe
@@ -83,11 +84,10 @@ def fit(job: Job, context: RankContext) -> TrainResult:
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-    leave_signals_alone(trainer)
-    validate_on_request_only(trainer)
     seek(trainer, job.first_step, job.state.epochs_closed)
     data = DetectionData(_training_stream(job, resize, context), timeline, validation, activity)
-    trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
+    with signals_left_alone(trainer), validation_on_request_only(trainer):
+        trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
     return TrainResult.of(job.run_dir, trainer.global_step, job.state, config.epochs)
 
 
@@ -96,11 +96,12 @@ def _controller(
 ) -> RunController:
     config, state, train = job.config, job.state, job.dataset.splits["train"]
     recorder = Recorder(job.run_dir, logger, job.first_step)
+    memory_settings = config.guards.memory_every_seconds, config.guards.memory_fraction, config.guards.memory_limit_mb
     guards = [
         NonFiniteGuard(config.guards.max_nonfinite_steps, train, state, recorder),
         DriftGuard(config.guards.checksum_every_steps, job.timeline.total_steps, model),
         UnreadableGuard(config.data.max_unreadable, train, job.dataset.problems.skipped_images, state, recorder),
-        MemoryGuard(config.guards, context, recorder),
+        MemoryUseGuard(MemoryMonitor(*memory_settings, context.node, context.device), recorder),
     ]
     description = describe(config, job.typed_keys, job.spec, job.fingerprint, job.timeline)
     checkpointer = Checkpointer(config.save, description, job.timeline, state, job.dataset, recorder, context.activity)

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from detfit.inference.validation import Validation, ValidationResult
-from detfit.training.lightning_private import run_validation_loop
+from detfit.lightning.private import run_validation_loop
 from detfit.training.tracking.recorder import show_to_callbacks
 
 

@@ -2,76 +2,43 @@
 
 import re
 import shutil
-import socket
-import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+import detfit
+import harness
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
-from harness import Command, bare_environment, differences, fault
+from harness import differences, fault, free_port, torchrun
 from tests.helpers import edit_json, tiny_config
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+DETFIT = Path(detfit.__file__).with_name("__main__.py")
 
 
-def torchrun(*nodes):
-    """Runs each node's arguments, and returns the exit codes and all output."""
-    env = bare_environment() | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    with Path("torchrun.log").open("w") as log:
-        agents = [
-            subprocess.Popen([sys.executable, "-m", "torch.distributed.run", *node], env=env, stdout=log, stderr=log)
-            for node in nodes
-        ]
-    try:
-        return [agent.wait(200) for agent in agents], Path("torchrun.log").read_text()
-    finally:
-        for agent in agents:
-            agent.terminate()
-
-
-def srun(*tasks, count=None, cwds=(None, None, None)):
-    """Starts each task's arguments with the environment that srun would give it."""
-    job = {"SLURM_NTASKS": str(count or len(tasks)), "SLURM_NNODES": str(count or len(tasks)), "SLURM_LOCALID": "0"}
-    job |= {
-        "SLURM_NODELIST": "127.0.0.1",
-        "SLURM_JOB_ID": "1",
-        "MASTER_PORT": str(free_port()),
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    with ExitStack() as running:
-        commands = [
-            running.enter_context(
-                Command(*task, cwd=cwds[n], env=job | {"SLURM_PROCID": str(n), "SLURM_NODEID": str(n)})
-            )
-            for n, task in enumerate(tasks)
-        ]
-        outcomes = [command.wait(60) for command in commands]
+def srun(*tasks, **options):
+    """The exit codes and all output."""
+    outcomes = harness.srun(*tasks, **options)
     return [outcome.code for outcome in outcomes], "".join(outcome.output for outcome in outcomes)
 
 
-@pytest.mark.slow
 def test_two_torchrun_nodes_give_the_result_of_one(exact, unbroken, tmp_path):
-    meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    codes, output = torchrun(*([*meeting, f"--node-rank={node}", "-m", "detfit", *exact] for node in (0, 1)))
-    assert codes == [0, 0], output
+    meeting = ["--nnodes=2", "--nproc-per-node=1", f"--master-port={free_port()}"]
+    with ExitStack() as running:
+        agents = [torchrun(*meeting, f"--node-rank={node}", script=DETFIT, arguments=exact) for node in (0, 1)]
+        outcomes = [agent.wait() for agent in list(map(running.enter_context, agents))]
+    assert [outcome.code for outcome in outcomes] == [0, 0], outcomes
     (run_dir,) = (tmp_path / "runs").iterdir()
     assert differences(run_dir, unbroken) == []
 
 
-@pytest.mark.slow
 def test_a_torchrun_restart_goes_on_from_the_checkpoint(exact, unbroken, tmp_path):
     trouble = fault("Trouble", what="die", where="step", nth=18)  # in the third epoch, and never in the shorter rest
-    agent = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    codes, output = torchrun([*agent, "-m", "detfit", *exact, *trouble, "resume=auto", "run_dir=run"])
-    assert codes == [0], output
-    assert "Resuming" in output
+    options = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
+    with torchrun(*options, script=DETFIT, arguments=[*exact, *trouble, "resume=auto", "run_dir=run"]) as agent:
+        outcome = agent.wait()
+    assert outcome.code == 0 and "Resuming" in outcome.output, outcome.output
     assert differences(tmp_path / "run", unbroken) == []
 
 

@@ -5,7 +5,7 @@ loss. Both leave a gradient on all `parameters`, and make the same collectives h
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from detfit.distributed import collectives
+from detfit.lightning.gradients import touch
 from detfit.runs.state import RunState
 
 ForwardPass = Callable[[], Tensor]
@@ -29,7 +30,7 @@ def synchronised_backward(
         _local_backward(module, forward() * ranks)
     loss = passes[-1]() * ranks if passes else 0
     with collectives.counted("backward pass"):
-        module.manual_backward(loss + _Touch.apply(*parameters))
+        module.manual_backward(loss + touch(parameters))
 
 
 def exact_backward(module: LightningModule, passes: Sequence[ForwardPass], parameters: Sequence[nn.Parameter]) -> None:
@@ -60,20 +61,3 @@ def _local_backward(module: LightningModule, loss: Tensor) -> None:
     if loss.requires_grad:
         with cast(DDPStrategy, module.trainer.strategy).block_backward_sync():
             module.manual_backward(loss)
-
-
-class _Touch(torch.autograd.Function):
-    """Zero, as a function of every parameter.
-
-    DDP waits until the backward pass has visited each parameter. This visits them all and adds nothing, so a branch
-    that a batch did not use gets a zero gradient, and `find_unused_parameters` can stay off.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
-        ctx.count = len(parameters)
-        return parameters[0].new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count

@@ -13,9 +13,10 @@ from detfit.data.plan import Timeline
 from detfit.distributed import collectives
 from detfit.distributed.activity import Activity
 from detfit.evaluation.result import Evaluation
+from detfit.lightning.saving import cannot_save
 from detfit.report.findings import findings
 from detfit.report.page import never_fatal, write_page
-from detfit.runs.checkpoints import CheckpointFolder, cannot_save
+from detfit.runs.checkpoints import CheckpointFolder
 from detfit.runs.folder import FINDINGS, how_to_resume
 from detfit.runs.records import SYSTEM, read_rows, sampled_metrics
 from detfit.runs.state import RunState

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from detfit.training.guards.memory_usage import MB, HostLimits, Trend
+from detfit.lightning.memory_usage import MB, HostLimits, Trend
 from tests.helpers import write_text
 
 

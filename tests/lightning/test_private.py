@@ -1,4 +1,7 @@
-"""These fail when Lightning changes the private parts that detfit relies on."""
+"""These fail when Lightning changes the private parts that detfit's own trainer relies on.
+
+Those that `SafeDDP` relies on are patched by name, so the other tests here fail when one goes or behaves differently.
+"""
 
 import inspect
 import signal
@@ -6,7 +9,7 @@ import signal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from detfit.training.lightning_private import leave_signals_alone, run_validation_loop, seek, validate_on_request_only
+from detfit.lightning.private import run_validation_loop, seek, signals_left_alone, validation_on_request_only
 
 
 class Counter(LightningModule):
@@ -27,8 +30,8 @@ def test_seek_moves_the_counters_and_the_signal_handler_stays():
     module, handler = Counter(), signal.getsignal(signal.SIGTERM)
     trainer = Trainer(accelerator="cpu", max_epochs=5, barebones=True)
     seek(trainer, step=70, epoch=3)
-    leave_signals_alone(trainer)
-    trainer.fit(module, [0, 1])
+    with signals_left_alone(trainer):
+        trainer.fit(module, [0, 1])
     assert module.seen == [(3, 70, handler), (3, 71, handler), (4, 72, handler), (4, 73, handler)]
 
 
@@ -44,8 +47,8 @@ def test_validation_runs_when_it_is_asked_for_and_only_then():
             assert self.trainer.training and self.training
 
     module, trainer = Validating(), Trainer(accelerator="cpu", max_epochs=2, barebones=True)
-    validate_on_request_only(trainer)
-    trainer.fit(module, [0, 1], torch.utils.data.DataLoader([0]))
+    with validation_on_request_only(trainer):
+        trainer.fit(module, [0, 1], torch.utils.data.DataLoader([0]))
     assert module.seen == [(3, True, False)]
 
 

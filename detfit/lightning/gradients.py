@@ -1,0 +1,129 @@
+"""Keeping DDP's all-reduce whole and true, whichever parameters a step uses, freezes or unfreezes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from detfit.distributed import collectives
+from detfit.messages import listing
+
+
+def touch(parameters: Sequence[nn.Parameter]) -> Tensor:
+    """Zero, as a function of all `parameters`, also frozen ones.
+
+    DDP waits until a backward pass has visited each parameter. This visits them and adds nothing, so a branch that a
+    batch did not use takes part in the all-reduce with zeros, and `find_unused_parameters` can stay off.
+    """
+    frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    with torch.enable_grad():
+        zero = _Touch.apply(*parameters)
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    return zero
+
+
+class _Touch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
+        return (None,) * ctx.count
+
+
+class ParameterUse:
+    """Follows which of a module's parameters DDP has wrapped, and which each backward pass reaches.
+
+    Parameters are known by their position here, because hashing a tensor is slow.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        named = {name: parameter for name, parameter in module.named_parameters() if name not in ignored}
+        self._names, self._parameters = list(named), list(named.values())
+        self._wrapped: set[int] = set()
+        self._hooks: list[RemovableHandle] = []
+        self._reached: dict[int, bool] = {}  # by the current backward pass; True if with a gradient
+        self._used_in_step: set[int] | None = None
+        self._named_unused: set[int] = set()
+        self._named_frozen: set[int] = set()
+        self._counting: Callable[[], object] = list
+
+    def on_wrap(self) -> None:
+        self.close()
+        self._wrapped = self._trainable()
+        self._hooks = [self._parameters[n].register_hook(partial(self._reach, n)) for n in self._wrapped]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def needs_new_wrap(self) -> bool:
+        """DDP never reduces what was frozen at the wrap. What is frozen again and again just stays wrapped."""
+        trainable = self._trainable()
+        frozen = set(range(len(self._parameters))) - trainable - self._named_frozen
+        if frozen:
+            rank_zero_info(f"SafeDDP: these parameters are frozen: {self._listing(frozen)}.")
+            self._named_frozen |= frozen
+        if unfrozen := trainable - self._wrapped:
+            rank_zero_info(f"SafeDDP: these parameters are trained from now on: {self._listing(unfrozen)}.")
+        return bool(trainable and (unfrozen or frozen & self._wrapped))
+
+    @contextmanager
+    def backward_pass(self, synchronised: bool) -> Iterator[None]:
+        """After a synchronised pass, gradients are equal on all ranks, and None where one device would have none."""
+        self._reached = {}
+        had_gradient = [parameter.grad is not None for parameter in self._parameters] if synchronised else []
+        yield
+        used = {n for n, with_gradient in self._reached.items() if with_gradient}
+        late = sorted(self._trainable() - self._wrapped)  # unfrozen within this step
+        used.update(n for n in late if self._parameters[n].grad is not None)
+        self._used_in_step = used.union(self._used_in_step or ())
+        if not synchronised:
+            return
+        # In a pass of their own: reentrant checkpointing hides from the graph what it is going to reach.
+        if missed := [self._parameters[n] for n in sorted(self._wrapped - self._reached.keys())]:
+            touch(missed).backward()
+        for parameter in (self._parameters[n] for n in late):
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            collectives.sum_in_place(parameter.grad.div_(collectives.ranks()))
+        reduced = sorted(self._wrapped) + late
+        has_gradient = [n in used or had_gradient[n] for n in reduced]
+        self._counting()
+        self._counting = count = collectives.start_counting(has_gradient)
+        if not all(has_gradient):  # else this rank knows the answer, and need not wait for it
+            for n, ranks in zip(reduced, count(), strict=True):
+                if not ranks:  # zeros would still move it, by weight decay and momentum
+                    self._parameters[n].grad = None
+
+    def take_newly_unused(self) -> set[int]:
+        """Those that this rank's last step left out, and that have not been named yet."""
+        used, self._used_in_step = self._used_in_step, None
+        unused = set() if used is None else self._wrapped - used - self._named_unused
+        return {n for n in unused if self._parameters[n].requires_grad}
+
+    def name_unused(self, own: set[int]) -> None:
+        """All ranks call this."""
+        unused = set().union(*collectives.all_gather(own))
+        self._named_unused |= unused
+        rank_zero_warn(
+            f"SafeDDP: a batch did not use these parameters: {self._listing(unused)}. That is fine. If no batch does, "
+            "freezing or removing them saves their all-reduce."
+        )
+
+    def _reach(self, position: int, gradient: Tensor | None) -> None:
+        self._reached[position] = gradient is not None
+
+    def _trainable(self) -> set[int]:
+        return {n for n, parameter in enumerate(self._parameters) if parameter.requires_grad}
+
+    def _listing(self, positions: set[int]) -> str:
+        return listing((self._names[n] for n in sorted(positions)), 20)

@@ -1,0 +1,43 @@
+"""Writing checkpoints so that a kill or a full disk never costs the one before."""
+
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from detfit.errors import DetfitError, first_line
+from detfit.storage import atomic_write
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own writes through the system's temp folder, where a kill can destroy the previous file."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        if "://" in str(path):  # an object store shows a file only once it is whole
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(Path(path)) as file:
+                self.write(checkpoint, file)
+        except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise cannot_save(Path(path), cause) from error
+
+    def write(self, checkpoint: dict[str, Any], file: BinaryIO) -> None:
+        torch.save(checkpoint, file)
+
+
+def save_last(trainer: Trainer) -> str:
+    """Save where `ckpt_path="last"` looks, and say how to go on. All ranks call this."""
+    folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+    trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))  # noqa: PTH118 (it may be a URL)
+    return f"Saved at step {trainer.global_step}. Go on with ckpt_path={path!r}."
+
+
+def cannot_save(path: Path, cause: BaseException) -> DetfitError:
+    advice = "Earlier checkpoints are intact. Make room, then resume."
+    return DetfitError(f"Cannot write {path}: {first_line(cause)}. {advice}")
