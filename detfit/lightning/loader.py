@@ -91,10 +91,13 @@ class GlobalBatchLoader:
         """A generator, because Lightning makes its iterator before it sets the epoch."""
         epoch, first, self._first_step = self._epoch, self._first_step, 0
         plan = self._plan(epoch)[first:]
+        if collectives.ranks() > 1 and not self.is_weighted:
+            rank_zero_warn(
+                f"This GlobalBatchLoader loads one of {collectives.ranks()} ranks' shares. Use SafeDDP, which weights "
+                "uneven ones. For all the data in this process, call torch.distributed.destroy_process_group() first."
+            )
         self._batches[:] = [batch for batch, _, _ in plan]
         for step, (batch, (_, samples, weight)) in enumerate(zip(self._loader, plan, strict=True), first + 1):
-            if weight != 1 and not self.is_weighted:
-                rank_zero_warn("The ranks' shares of a step are uneven. Use SafeDDP, which weights their losses.")
             self.samples, self.loss_weight = samples, weight
             self._position = (epoch, step) if step < first + len(plan) else (epoch + 1, 0)
             self._epoch = self._position[0]

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.loops import evaluation_loop, prediction_loop
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
@@ -90,9 +91,21 @@ def around_fit_loop(
         yield
 
 
+def timed_validation_agreed(trainer: Trainer, on_any_rank: Callable[[bool], bool]) -> AbstractContextManager[Any]:
+    """With a `val_check_interval` in time, each rank would go by its own clock."""
+
+    def is_due(original: Any, fetcher: Any) -> bool:
+        return original(fetcher) if trainer._val_check_time_interval is None else on_any_rank(original(fetcher))
+
+    return _wrapped(trainer.fit_loop.epoch_loop, "_should_check_val_fx", is_due)
+
+
 @contextmanager
-def no_batch_skipped(trainer: Trainer) -> Iterator[None]:
-    """The evaluation loops pass over `NO_BATCH` without calling a hook."""
+def uneven_evaluation(trainer: Trainer) -> Iterator[None]:
+    """The evaluation loops pass over `NO_BATCH` without calling a hook, and a fraction of a shard is never nothing."""
+
+    def limited(original: Any, stage: Any, length: float, limit: float) -> Any:
+        return original(stage, length, 1 if isinstance(limit, float) and 0 < length * limit < 1 else limit)
 
     def step(original: Any, batch: Any, batch_idx: int, loader_idx: int, *more: Any) -> None:
         if batch is not NO_BATCH:
@@ -105,6 +118,8 @@ def no_batch_skipped(trainer: Trainer) -> Iterator[None]:
         for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             patches.enter_context(_wrapped(loop, "_evaluation_step", step))
         patches.enter_context(_wrapped(trainer.predict_loop, "_predict_step", step))
+        for module in (evaluation_loop, prediction_loop):
+            patches.enter_context(_wrapped(module, "_parse_num_batches", limited))
         yield
 
 
@@ -113,10 +128,16 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
+def training_loader(trainer: Trainer) -> Any:
+    """The only one, also where it was given in a list or a dict. None if there are several."""
+    loaders = training_loaders(trainer)
+    return loaders[0] if len(loaders) == 1 else None
+
+
 def current_loader(trainer: Trainer) -> Any:
     """The loader of the batch in hand."""
     if trainer.training:
-        return trainer.train_dataloader
+        return training_loader(trainer)
     combined, results = trainer._evaluation_loop._combined_loader, trainer._results
     return combined.flattened[results.dataloader_idx or 0] if combined is not None and results is not None else None
 

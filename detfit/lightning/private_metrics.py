@@ -7,7 +7,7 @@ Here a rank only collects, and everything meets at points that all ranks pass.
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Self
 from unittest.mock import patch
@@ -60,6 +60,8 @@ class _LocalResults(_ResultCollection):
         parts = {}
         for key, entry in self.valid_items():
             meta = entry.meta
+            if not entry.is_tensor and entry._computed is not None:
+                continue  # the user may have reset it since
             if meta.on_epoch and entry.update_called and meta.sync.group is None and not meta.sync.rank_zero_only:
                 count = float(entry.cumulated_batch_size) if entry.is_tensor and meta.is_mean_reduction else 1.0
                 parts[key] = _Part(meta, float(entry.value) / (count or 1) if entry.is_tensor else None, count)
@@ -140,25 +142,24 @@ class GatheredMetric(Metric):
     _sync_dist = gather_state
 
 
-@contextmanager
-def gathered_states(module: nn.Module) -> Iterator[None]:
-    """Make a module's torchmetrics objects survive ranks with fewer samples, or none."""
-    with ExitStack() as patches:
-        for metric in _metrics_in(module):
-            if metric.process_group is None and metric.dist_sync_fn is None:
-                patches.enter_context(patch.object(metric, "_sync_dist", partial(gather_state, metric)))
-        yield
+def gathered_states() -> AbstractContextManager[Any]:
+    """Make torchmetrics objects, wherever they are kept, survive ranks with fewer samples, or none."""
+    original = Metric.sync
+
+    def sync(metric: Metric, *arguments: Any, **options: Any) -> None:
+        is_default = metric.process_group is None and metric.dist_sync_fn is None
+        with patch.object(metric, "_sync_dist", partial(gather_state, metric) if is_default else metric._sync_dist):
+            original(metric, *arguments, **options)
+
+    return patch.object(Metric, "sync", sync)
 
 
 @contextmanager
 def states_kept(module: nn.Module, enabled: bool) -> Iterator[None]:
     """Undo what a batch of no weight adds to a module's torchmetrics objects."""
-    states = [(metric, copy.deepcopy(metric.metric_state)) for metric in _metrics_in(module)] if enabled else []
+    own = [part for part in module.modules() if isinstance(part, Metric)] if enabled else []
+    states = [(metric, copy.deepcopy(metric.metric_state)) for metric in own]
     yield
     for metric, state in states:
         for name, value in state.items():
             setattr(metric, name, value)
-
-
-def _metrics_in(module: nn.Module) -> list[Metric]:
-    return [part for part in module.modules() if isinstance(part, Metric)]

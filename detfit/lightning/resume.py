@@ -31,7 +31,7 @@ class SavedPosition:
 
 def resume(trainer: Trainer, saved: SavedPosition) -> None:
     """Call once Lightning has restored its counters and has its training loader."""
-    loader, batches, progress = trainer.train_dataloader, trainer.num_training_batches, saved.progress
+    loader, batches, progress = private.training_loader(trainer), trainer.num_training_batches, saved.progress
     if isinstance(loader, GlobalBatchLoader) and saved.loader_state is not None:
         loader.load_state_dict(saved.loader_state)
         state = loader.state_dict()
@@ -43,15 +43,12 @@ def resume(trainer: Trainer, saved: SavedPosition) -> None:
         return
     epoch = progress.epochs_begun
     is_unknown_and_last = saved.epoch_batches is None and epoch == trainer.max_epochs
-    if math.isinf(batches) or is_unknown_and_last or (saved.epoch_batches == batches and not _is_global(loader)):
+    is_unchanged = saved.epoch_batches == batches and not isinstance(loader, GlobalBatchLoader)
+    if math.isinf(batches) or is_unknown_and_last or is_unchanged:
         return  # as Lightning has it
     private.restart_at(trainer, epoch, 0)
     if saved.epoch_batches != batches:
         rank_zero_warn(_consequences(trainer, epoch, saved.epoch_batches))
-
-
-def _is_global(loader: object) -> bool:
-    return isinstance(loader, GlobalBatchLoader)
 
 
 def _consequences(trainer: Trainer, epoch: int, before: float | None) -> str:

@@ -32,7 +32,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 def save_last(trainer: Trainer) -> str:
-    """Save where `ckpt_path="last"` looks, and say how to go on. All ranks call this."""
+    """Save beside the other checkpoints, and say how to go on. All ranks call this."""
     folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
     trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))  # noqa: PTH118 (it may be a URL)
     return f"Saved at step {trainer.global_step}. Go on with ckpt_path={path!r}."

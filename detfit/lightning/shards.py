@@ -4,9 +4,11 @@ import copy
 from collections.abc import Iterator, Sized
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from detfit.distributed import collectives
+from detfit.errors import UserError
 from detfit.lightning import private
 from detfit.lightning.loader import GlobalBatchLoader
 from detfit.structures import even_share
@@ -24,6 +26,18 @@ def unpadded(loader: Any) -> Any:
             loader = copy.copy(loader)
             vars(loader)[name] = shard  # a DataLoader refuses to have it set
     return _Empty(loader) if isinstance(loader, DataLoader | GlobalBatchLoader) and _has_no_batch(loader) else loader
+
+
+def joined(tensor: torch.Tensor, shapes: list[torch.Size]) -> torch.Tensor:
+    """All ranks' rows, as if one rank had them: the shape is (1, rows, ...). All ranks call this."""
+    filled = [shape for shape in shapes if shape.numel()] or shapes[:1]
+    if len({shape[1:] for shape in filled}) > 1 or not all(filled):
+        raise UserError(
+            f"all_gather got the shapes {[tuple(shape) for shape in shapes]} from the ranks. Only the first dimension "
+            "may differ. Use torch.distributed.all_gather_object for these."
+        )
+    parts = collectives.all_gather(tensor.detach().cpu())
+    return torch.cat([part for part in parts if part.numel()] or parts[:1])[None].to(tensor.device)
 
 
 def _has_no_batch(loader: Any) -> bool:

@@ -30,7 +30,7 @@ from detfit.lightning.loader import GlobalBatchLoader
 from detfit.lightning.private_metrics import MergedLog, gathered_states, states_kept
 from detfit.lightning.resume import CHECKPOINT_KEY, SavedPosition, resume
 from detfit.lightning.saving import AtomicCheckpointIO, save_last
-from detfit.lightning.shards import unpadded
+from detfit.lightning.shards import joined, unpadded
 
 _LONG_HOOKS = ("prepare_data", "setup", "configure_model", "save_checkpoint")
 
@@ -85,16 +85,17 @@ class SafeDDP(CountingDDP):
             self.checkpoint_io = AtomicCheckpointIO()
         self._log = hold(MergedLog(trainer, self._samples_in_batch))
         hold(private.around_hooks(trainer, self._around_hook))
-        hold(private.no_batch_skipped(trainer))
+        hold(private.uneven_evaluation(trainer))
+        hold(gathered_states())
         if trainer.state.fn == "fit":
             hold(private.signals_left_alone(trainer))
             hold(signals.noted((signal.SIGTERM, signal.SIGUSR1), self._note_signal))
+            hold(private.timed_validation_agreed(trainer, lambda is_due: collectives.count_ranks(is_due)[0] > 0))
             hold(private.around_fit_loop(trainer, self._before_fit, self._require_equal_batches, self._stop_if_asked))
 
     def setup(self, trainer: Trainer) -> None:
         self._parameter_use = ParameterUse(trainer.lightning_module)
         self._until_teardown.callback(self._parameter_use.close)
-        self._until_teardown.enter_context(gathered_states(trainer.lightning_module))
         super().setup(trainer)
 
     def on_exception(self, exception: BaseException) -> None:
@@ -139,7 +140,7 @@ class SafeDDP(CountingDDP):
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """As Lightning's, with the gradients complete before `on_after_backward` sees them."""
-        module, loader = self._trainer.lightning_module, self._trainer.train_dataloader
+        module, loader = self._trainer.lightning_module, private.training_loader(self._trainer)
         weight = loader.loss_weight if isinstance(loader, GlobalBatchLoader) else 1
         synchronised = bool(getattr(self.model, "require_backward_grad_sync", False))
         self.pre_backward(closure_loss)
@@ -216,6 +217,14 @@ class SafeDDP(CountingDDP):
         """Known only from a `GlobalBatchLoader`."""
         loader = private.current_loader(self._trainer)
         return loader.samples if isinstance(loader, GlobalBatchLoader) else None
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+        """Shards differ in size, and torch gathers only equal shapes."""
+        if group in (None, dist.group.WORLD) and self._trainer.state.stage not in (None, "train"):
+            shapes = collectives.all_gather(tensor.shape)
+            if len(set(shapes)) > 1:
+                return joined(tensor, shapes)
+        return super().all_gather(tensor, group, sync_grads)
 
     def on_validation_start(self) -> None:
         if self.model is not self.lightning_module:

@@ -20,7 +20,8 @@ class Scores(pl.LightningModule):
         super().__init__()
         self.layer, self.norm = torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1)
         self.mean, self.trained = torchmetrics.MeanMetric(), torchmetrics.SumMetric()
-        self.auroc, self.map = torchmetrics.AUROC("binary"), MeanAveragePrecision()
+        self.auroc, self.seen = torchmetrics.AUROC("binary"), []
+        vars(self)["map"] = MeanAveragePrecision()  # no submodule, like one in a callback
 
     def training_step(self, x, _):
         self.trained(len(x))
@@ -34,6 +35,7 @@ class Scores(pl.LightningModule):
         if not dataloader_idx:
             self.mean(hits), self.auroc.update(0.8 * hits + 0.1, hits.long())
             self.log_dict({"mean": self.mean, "auroc": self.auroc})
+            self.seen += hits.tolist()
             for hit in hits:
                 box = {"boxes": torch.tensor([[0.0, 0, 9, 9]]), "labels": torch.tensor([0])}
                 self.map.update([box | {"scores": hit[None], "boxes": box["boxes"] + 50 * (1 - hit)}], [box])
@@ -43,7 +45,8 @@ class Scores(pl.LightningModule):
 
     def on_validation_epoch_end(self):
         self.log("recall", self.map.compute()["mar_100"])
-        self.map.reset()
+        self.log("gathered", self.all_gather(torch.tensor(self.seen)).flatten(0, 1).mean())
+        self.map.reset(), self.mean.reset(), self.seen.clear()
 
     test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
 
@@ -82,6 +85,12 @@ def evaluate_all():
         results[name]["predict"] = [float(hit) for batch in fitted.predict(Scores(), loader()) for hit in batch]
     (both := trainer(SafeDDP(30))).validate(Scores(), [DataLoader(HITS[:1]), DataLoader(HITS)], verbose=False)
     trainer(SafeDDP(30), callbacks=[indices := Indices("epoch")]).predict(Scores(), DataLoader(HITS[:2]))
+    (part := trainer(SafeDDP(30), limit_val_batches=0.5)).validate(Scores(), DataLoader(HITS), verbose=False)
+    results["a fraction"] = float(part.callback_metrics["samples"])
+    seconds = 0 if part.global_rank else 600  # as if rank 0's clock were late
+    timed = trainer(SafeDDP(30), max_epochs=1, val_check_interval={"seconds": seconds}, num_sanity_val_steps=0)
+    timed.fit(Scores(), GlobalBatchLoader(torch.rand(7), 3), DataLoader(HITS))
+    results["timed"] = float(timed.callback_metrics["samples"])
     return results | {"two loaders": dict(both.callback_metrics), "indices": indices.seen}
 
 
@@ -94,6 +103,7 @@ def evaluated():
 def test_every_sample_counts_once_on_every_rank(evaluated, name):
     count = 2 if "none" in name else 5
     expected = {"accuracy": 1 / count, "samples": count, "mean": 1 / count, "auroc": 1, "recall": 1 / count}
+    expected["gathered"] = 1 / count
     for rank in evaluated:
         for stage in ("fit", "validate", "test"):
             assert {key: rank[name][stage][key] for key in expected} == pytest.approx(expected), stage
@@ -106,6 +116,10 @@ def test_several_loaders_and_a_prediction_writers_indices(evaluated):
     for rank in evaluated:
         assert [float(rank["two loaders"][f"accuracy/dataloader_idx_{n}"]) for n in (0, 1)] == pytest.approx([1, 0.2])
     assert [rank["indices"] for rank in evaluated] == [[0], [1], []]
+
+
+def test_a_fraction_of_a_short_shard_and_an_interval_in_time_keep_the_ranks_together(evaluated):
+    assert [(rank["a fraction"], rank["timed"]) for rank in evaluated] == [(3, 5)] * 3
 
 
 class LogsByRank(Scores):

@@ -19,6 +19,9 @@ class Plain(pl.LightningModule):
         torch.manual_seed(0)
         self.backbone, self.head, self.rare, self.never = (nn.Linear(1, 1) for _ in range(4))
 
+    def train_dataloader(self):
+        return GlobalBatchLoader(DATA, 5, shuffle=True)
+
     def features(self, x):
         return self.backbone(x)
 
@@ -68,6 +71,14 @@ class Recomputing(Plain):
         return checkpoint(self.backbone, x.clone().requires_grad_(), use_reentrant=True)
 
 
+class NamesItsLoader(Plain):
+    def train_dataloader(self):
+        return {"main": super().train_dataloader()}
+
+    def training_step(self, batch, index):
+        return super().training_step(batch["main"], index)
+
+
 class TwoOptimizers(Plain):
     def __init__(self):
         super().__init__()
@@ -93,13 +104,14 @@ CASES = {
     "changed within a step": (FreezesAndUnfreezesWithinAStep, {}),
     "BaseFinetuning": (Finetuned, {"accumulate_grad_batches": 2}),
     "reentrant checkpointing": (Recomputing, {}),
+    "loader in a dict": (NamesItsLoader, {}),
     "manual": (TwoOptimizers, {}),
 }
 
 
 def fit(name, strategy):
     kind, options = CASES[name]
-    trainer(strategy, max_epochs=3, **options).fit(module := kind(), GlobalBatchLoader(DATA, 5, shuffle=True))
+    trainer(strategy, max_epochs=3, **options).fit(module := kind())
     return module.state_dict()
 
 
