@@ -1,5 +1,6 @@
 """Every explicit collective. All ranks call each of these, at points that do not depend on their data."""
 
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,6 +16,7 @@ from detfit.distributed.activity import Activity
 T = TypeVar("T")
 
 # The watchdog decides what a hang is. A shorter limit here would also end work that is only slow.
+_SMALL_BYTES = 4096
 NO_TIMEOUT = timedelta(days=20)
 
 _activity = Activity()  # like torch's default group, one for the process
@@ -94,10 +96,17 @@ def count_ranks(*flags: bool) -> list[int]:
 
 
 def all_gather(value: T) -> list[T]:
-    values: list[Any] = [value] * ranks()
-    if ranks() > 1:
-        with counted():
-            dist.all_gather_object(values, value, group=_cpu_group(dist.group.WORLD))
+    """Small values take one round, which matters in every step. torch's own way takes two."""
+    if ranks() == 1:
+        return [value]
+    data = pickle.dumps(value)
+    own = torch.frombuffer(bytearray(data * (len(data) <= _SMALL_BYTES)).ljust(_SMALL_BYTES, b"\0"), dtype=torch.uint8)
+    values: list[Any] = [torch.empty_like(own) for _ in range(ranks())]
+    with counted():
+        dist.all_gather(values, own, group=_cpu_group(dist.group.WORLD))
+        if all(part[0] for part in values):  # no pickle starts with a zero
+            return [pickle.loads(part.numpy().tobytes()) for part in values]
+        dist.all_gather_object(values, value, group=_cpu_group(dist.group.WORLD))
     return values
 
 

@@ -110,9 +110,9 @@ class ParameterUse:
         unused = set() if used is None else self._wrapped - used - self._named_unused
         return {n for n in unused if self._parameters[n].requires_grad}
 
-    def name_unused(self, own: set[int]) -> None:
-        """All ranks call this."""
-        unused = set().union(*collectives.all_gather(own))
+    def name_unused(self, unused: set[int]) -> None:
+        if not unused:
+            return
         self._named_unused |= unused
         rank_zero_warn(
             f"SafeDDP: a batch did not use these parameters: {self._listing(unused)}. That is fine. If no batch does, "

@@ -94,14 +94,15 @@ class MergedLog(ExitStack):
     def _results(self) -> Any:
         return self._trainer._results
 
-    def has_step_values(self) -> bool:
-        return bool(self._results.step_counts)
+    def merge(self, on_step: bool, news: Any = None) -> list[Any]:
+        """Every rank ends up with every name. A value without `sync_dist` stays the rank's own, if it has one.
 
-    def merge(self, on_step: bool) -> None:
-        """Every rank ends up with every name. A value without `sync_dist` stays the rank's own, if it has one."""
+        Each rank's `news` travels along and is returned, which saves a step a collective.
+        """
         module, results, by_key = self._trainer.lightning_module, self._results, defaultdict(list)
         own = results.take_parts(on_step)
-        for parts in collectives.all_gather(own):
+        by_rank = collectives.all_gather((own, news))
+        for parts, _ in by_rank:
             for key, part in parts.items():
                 by_key[key].append(part)
         for key, parts in sorted(by_key.items()):
@@ -116,6 +117,7 @@ class MergedLog(ExitStack):
             elif _is_merged(meta) or key not in own:
                 value = torch.tensor(_reduced(parts), device=module.device)
                 setattr(entry, "_forward_cache" if on_step else "_computed", value)
+        return [news for _, news in by_rank]
 
 
 def _is_merged(meta: _Metadata) -> bool:

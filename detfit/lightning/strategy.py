@@ -157,21 +157,14 @@ class SafeDDP(CountingDDP):
     # What the ranks agree on in each step.
 
     def _after_training_step(self) -> None:
-        unused = self._parameter_use.take_newly_unused()
-        has_unused, has_logged = collectives.count_ranks(bool(unused), self._log.has_step_values())
-        if has_unused:
-            self._parameter_use.name_unused(unused)
-        if has_logged:
-            self._log.merge(on_step=True)
+        unused = self._log.merge(on_step=True, news=self._parameter_use.take_newly_unused())
+        self._parameter_use.name_unused(set().union(*unused))
 
     def _after_batch(self) -> None:
-        trainer, number = self._trainer, self._activity.stop_signal
-        flags = (self._log.has_step_values(), trainer.should_stop, number == signal.SIGTERM, number == signal.SIGUSR1)
-        has_logged, should_stop, terminate, user_signal = collectives.count_ranks(*flags)
-        if has_logged:
-            self._log.merge(on_step=True)
-        trainer.should_stop = bool(should_stop)
-        self._stop_signal = signal.SIGUSR1 if user_signal else signal.SIGTERM if terminate else 0
+        trainer = self._trainer
+        by_rank = self._log.merge(on_step=True, news=(trainer.should_stop, self._activity.stop_signal))
+        trainer.should_stop = any(should_stop for should_stop, _ in by_rank)
+        self._stop_signal = min((number for _, number in by_rank if number), default=0)  # SIGUSR1, which requeues
         self._activity.step = trainer.global_step
 
     def _note_signal(self, number: int) -> None:
