@@ -4,11 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import annotations, growth, training, validation
+from benchmarks import annotations, growth, strategy, training, validation
 from benchmarks.measuring import Options
 
 WITH_DATASET = (training.throughput, training.ranks, training.time_to_ap, training.best_ap)
-GENERATED = (validation.validation, annotations.opening, annotations.sharing, growth.growth)
+GENERATED = (validation.validation, annotations.opening, annotations.sharing, growth.growth, strategy.safe_ddp)
 MEASURES = {measure.__name__: measure for measure in (*WITH_DATASET, *GENERATED)}
 
 

@@ -1,10 +1,11 @@
 """Shows stock Lightning's wrong behaviour beside detfit's, for each guarantee, on CPU ranks.
 
-Each `stock_*` function is a whole reproduction. Name guarantees as arguments to run only those.
+Each `stock_*` function is a whole reproduction. One that takes a strategy runs again, unchanged, under `SafeDDP`. Name
+cases as arguments to run only those.
 """
 
+import inspect
 import json
-import logging
 import multiprocessing
 import os
 import re
@@ -12,20 +13,23 @@ import signal
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import BackboneFinetuning
 from torch.utils.data import DataLoader
 
 from detfit.data.demo import write_shapes
+from detfit.lightning import SafeDDP
 from detfit.structures import Instances
 from harness import TINY, checkpoint, distance, fault, rows, run
 
 PATIENCE_SECONDS = 15
+STRATEGIES = {"stock": lambda: "ddp_fork", "SafeDDP": lambda: SafeDDP(hang_seconds=5, start_method="fork")}
 
 
 class Toy(LightningModule):
@@ -44,9 +48,9 @@ class Toy(LightningModule):
         return DataLoader(torch.linspace(0, 1, 24)[:, None], batch_size=2, shuffle=True)
 
 
-def trainer(ranks: int, **options) -> Trainer:
+def trainer(ranks: int, strategy="ddp_fork", **options) -> Trainer:
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return Trainer(accelerator="cpu", devices=ranks, strategy="ddp_fork", **quiet, **{"max_epochs": 3} | options)
+    return Trainer(accelerator="cpu", devices=ranks, strategy=strategy, **quiet, **{"max_epochs": 3} | options)
 
 
 def saved_step(done: Trainer) -> int:
@@ -67,35 +71,72 @@ def stock_resume() -> str:
     return f"a 36-step run, moved from 1 rank to 2 after its first epoch, ends at step {saved_step(second)}"
 
 
-def stock_freezing() -> str:
+def stock_unused_layer(strategy) -> str:
+    (model := Toy()).spare = torch.nn.Linear(1, 1)
+    trainer(2, strategy()).fit(model)
+    return "trained"
+
+
+def stock_unfreezing(strategy) -> str:
+    class Compares(Toy):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.head.parameters(), 0.05)
+
+        def on_train_epoch_end(self):
+            first, second = self.all_gather(self.backbone.weight)
+            self.log("apart", (first - second).abs().sum())
+
+    (done := trainer(2, strategy(), callbacks=[BackboneFinetuning(1)])).fit(Compares())
+    return f"the ranks' weights are {done.callback_metrics['apart']:.5f} apart"
+
+
+def stock_unequal_batches(strategy) -> str:
+    class Unequal(Toy):
+        def train_dataloader(self):
+            return DataLoader(torch.rand(3 + 2 * self.global_rank, 1))
+
+    trainer(2, strategy(), use_distributed_sampler=False).fit(Unequal())
+    return "trained"
+
+
+def stock_sigterm(strategy) -> str:
+    class Preempted(Toy):
+        def on_before_backward(self, _):
+            if self.global_step == 3 and self.global_rank == 1:
+                signal.raise_signal(signal.SIGTERM)
+
+    with suppress(Exception):
+        trainer(2, strategy()).fit(Preempted())
+    return f"checkpoints after a signal in step 4: {[path.name for path in Path().rglob('*.ckpt')]}"
+
+
+def stock_freezing(strategy) -> str:
     class FreezesLate(Toy):
         def configure_optimizers(self):
             self.backbone.requires_grad_(False)
             return super().configure_optimizers()
 
-    trainer(1).fit(FreezesLate())
-    trainer(2).fit(FreezesLate())
+    trainer(1, strategy()).fit(FreezesLate())
+    trainer(2, strategy()).fit(FreezesLate())
     return "trained"
 
 
-def stock_whole_validation() -> str:
+def stock_whole_validation(strategy) -> str:
     class Scores(Toy):
         def validation_step(self, correct, _):
             self.log("accuracy", correct.mean(), sync_dist=True)
 
     one_of_five = DataLoader(torch.tensor([1.0, 0, 0, 0, 0]))
-    return "; ".join(
-        f"{n} ranks: accuracy {trainer(n).validate(Scores(), one_of_five, verbose=False)[0]['accuracy']:.3f}"
-        for n in (1, 2)
-    )
+    found = {n: trainer(n, strategy()).validate(Scores(), one_of_five, verbose=False)[0] for n in (1, 2)}
+    return "; ".join(f"{n} ranks: accuracy {logged['accuracy']:.3f}" for n, logged in found.items())
 
 
-def stock_true_metrics() -> str:
+def stock_true_metrics(strategy) -> str:
     class LogsByRank(Toy):
         def validation_step(self, *_):
             self.log(*(("a", 1.0) if self.global_rank == 0 else ("b", 2.0)), sync_dist=True, batch_size=1)
 
-    (logged,) = trainer(2).validate(LogsByRank(), DataLoader([0, 0]), verbose=False)
+    (logged,) = trainer(2, strategy()).validate(LogsByRank(), DataLoader([0, 0]), verbose=False)
     return f"rank 0 logs a=1 and rank 1 logs b=2: {logged}"
 
 
@@ -108,13 +149,13 @@ def stock_right_device() -> str:
     return "gathered"
 
 
-def stock_no_silent_hang() -> str:
+def stock_no_silent_hang(strategy) -> str:
     class StuckLoader(Toy):
         def train_dataloader(self):
             time.sleep(600 * self.global_rank)
             return super().train_dataloader()
 
-    trainer(2).fit(StuckLoader())
+    trainer(2, strategy()).fit(StuckLoader())
     return "trained"
 
 
@@ -190,15 +231,17 @@ class Detfit:
 def observe(case: Callable[[], str], folder: Path) -> str:
     """Run a stock case in a process group of its own, since it may crash or hang."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
+    log = Path(tempfile.mkdtemp(dir=folder), "output")
 
     def isolated() -> None:
         os.setsid()
-        os.chdir(tempfile.mkdtemp(dir=folder))
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os.chdir(log.parent)
+        for stream in (1, 2):
+            os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
         try:
             sender.send(case())
         except Exception as error:
-            sender.send(f"crashes: {str(error).strip().splitlines()[-1][:130]}")
+            sender.send(f"ends with: {str(error).strip().splitlines()[-1][:150]}")
 
     process = multiprocessing.get_context("fork").Process(target=isolated)
     process.start()
@@ -210,20 +253,24 @@ def observe(case: Callable[[], str], folder: Path) -> str:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.join()
-    return result
+    said = dict.fromkeys(re.findall(r"SafeDDP: .*?\.(?= |$)|Rank \d is .*", log.read_text(), re.MULTILINE))
+    return "\n           ".join([result, *said])
 
 
 def main() -> None:
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     cases = {name.removeprefix("stock_"): case for name, case in globals().items() if name.startswith("stock_")}
     with tempfile.TemporaryDirectory() as folder:
         ours = Detfit(Path(folder))
         for name in sys.argv[1:] or cases:
-            print(
-                f"{name}\n  stock:  {observe(cases[name], Path(folder))}\n  detfit: {getattr(ours, name)()}", flush=True
-            )
+            print(name, flush=True)
+            sides = {"stock": cases[name]}
+            if inspect.signature(cases[name]).parameters:
+                sides = {side: partial(cases[name], strategy) for side, strategy in STRATEGIES.items()}
+            for side, case in sides.items():
+                print(f"  {side + ':':9}{observe(case, Path(folder))}", flush=True)
+            if hasattr(ours, name):
+                print(f"  detfit:  {getattr(ours, name)()}", flush=True)
 
 
 if __name__ == "__main__":
