@@ -95,7 +95,8 @@ def timed_validation_agreed(trainer: Trainer, on_any_rank: Callable[[bool], bool
     """With a `val_check_interval` in time, each rank would go by its own clock."""
 
     def is_due(original: Any, fetcher: Any) -> bool:
-        return original(fetcher) if trainer._val_check_time_interval is None else on_any_rank(original(fetcher))
+        is_timed = trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
+        return on_any_rank(original(fetcher)) if is_timed else original(fetcher)
 
     return _wrapped(trainer.fit_loop.epoch_loop, "_should_check_val_fx", is_due)
 
