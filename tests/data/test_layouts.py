@@ -274,3 +274,7 @@ def test_choosing_classes_keeps_the_other_images_as_negatives(shapes):
 def test_sided_classes_get_a_warning(messages, classes, settings, warns):
     warn_of_sided_classes(classes, tiny_config(*settings).augment)
     assert ["augment.flip_pairs" in line for line in messages] == [True] * warns
+
+
+def test_a_class_without_a_name_is_called_by_its_number(tmp_path):
+    assert load(write_yolo(tmp_path, names="{0: cat, 1: , 2: ' '}")).classes == ("cat", "1", "2")

@@ -131,7 +131,7 @@ def _class_names(path: Path, document: dict[str, Any]) -> dict[int, str]:
         re.fullmatch("[0-9]{1,9}", str(number)) and isinstance(name, str) for number, name in pairs
     ):
         raise UserError(f"{path} has no usable class names. Write `names: [cat, dog]` or `names: {{0: cat, 1: dog}}`.")
-    return dict(sorted((int(number), class_name(name)) for number, name in pairs))
+    return dict(sorted((int(number), class_name(name) or str(number)) for number, name in pairs))
 
 
 def _images_by_split(path: Path, tree: Tree, problems: Problems) -> dict[str, list[Path]]:
