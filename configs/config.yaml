@@ -14,6 +14,8 @@ loss_group_size: null   # images that always share a pass, for models whose loss
 image_size: null        # null: the model's default
 exact: false            # the same bits on any number of ranks
 gradient_checkpointing: false
+compile: false          # torch.compile for the network's layers
+size_buckets: auto      # pad steps to this many sizes; null: each to its own; auto: 6 with compile, else null
 
 data:
   root: null            # null: the built-in demo set

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import compress, pairwise
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from detfit import run_lengths
 
 Size = tuple[int, int]
 """(height, width) in pixels."""
@@ -49,8 +54,7 @@ class Instances:
         return self._map(lambda tensor: tensor[selection])
 
     def to(self, device: torch.device | str) -> Self:
-        # An asynchronous copy to the host could be read before it has arrived.
-        return self._map(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu))
+        return self._map(partial(_moved, device))
 
     def pin_memory(self) -> Self:
         return self._map(Tensor.pin_memory)
@@ -60,12 +64,94 @@ class Instances:
 
 
 @dataclass(frozen=True)
+class ImageTruth:
+    """One image's true objects in the loader: as in `Instances`, but each mask is its edges (`run_lengths`)."""
+
+    boxes: np.ndarray
+    labels: np.ndarray
+    masks: list[np.ndarray] | None
+    size: Size
+
+    @classmethod
+    def of(cls, target: Instances, size: Size) -> Self:
+        target = target.to("cpu")
+        masks = None if target.masks is None else [run_lengths.edges_of(mask) for mask in target.masks.numpy()]
+        return cls(target.boxes.numpy(), target.labels.numpy(), masks, size)
+
+    def __getitem__(self, kept: np.ndarray) -> Self:
+        """`kept` is (N,) bool."""
+        masks = None if self.masks is None else list(compress(self.masks, kept))
+        return replace(self, boxes=self.boxes[kept], labels=self.labels[kept], masks=masks)
+
+    def instances(self) -> Instances:
+        return BatchTruth.of([self])[0]
+
+
+@dataclass(frozen=True, eq=False)
+class BatchTruth(Sequence[Instances]):
+    """A batch's true objects in a few tensors, padded to the G objects of its fullest image, or to one.
+
+    As a sequence, it gives each image's `Instances`. Their dense masks are drawn on first use, on the device.
+
+    Attributes:
+        boxes: (B, G, 4), zeros in the padding.
+        labels: (B, G).
+        has_mask: (B, G) bool.
+        edges: The edges of all B * G masks, joined with `spacing`. None for a model without masks.
+        counts: Each image's objects.
+        first_edges: Where each image's edges begin, and then their total.
+    """
+
+    boxes: Tensor
+    labels: Tensor
+    has_mask: Tensor
+    edges: Tensor | None
+    spacing: int
+    counts: list[int]
+    first_edges: list[int]
+    sizes: list[Size]
+
+    @classmethod
+    def of(cls, images: Sequence[ImageTruth]) -> Self:
+        counts, sizes = [len(image.labels) for image in images], [image.size for image in images]
+        shape, spacing = (len(images), max(1, *counts)), max(height * width for height, width in sizes) + 1
+        boxes, labels, masks = np.zeros((*shape, 4), np.float32), np.zeros(shape, np.int64), []
+        for number, (image, count) in enumerate(zip(images, counts, strict=True)):
+            boxes[number, :count], labels[number, :count] = image.boxes, image.labels
+            masks += [*(image.masks or []), *[np.zeros(0, np.int64)] * shape[1]][: shape[1]]
+        lengths = np.reshape([len(edges) for edges in masks], shape)
+        edges = None if images[0].masks is None else torch.from_numpy(run_lengths.joined(masks, spacing))
+        padded = torch.from_numpy(boxes), torch.from_numpy(labels), torch.from_numpy(lengths > 0)
+        return cls(*padded, edges, spacing, counts, [0, *lengths.sum(axis=1).cumsum().tolist()], sizes)
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, selection: Any) -> Any:
+        return self._instances[selection]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **{name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)})
+
+    @cached_property
+    def _instances(self) -> list[Instances]:
+        images = []
+        for number, (count, (first, stop)) in enumerate(zip(self.counts, pairwise(self.first_edges), strict=True)):
+            masks = None
+            if self.edges is not None:
+                edges = self.edges[first:stop] - number * self.labels.shape[1] * self.spacing
+                masks = run_lengths.pixels_of(edges, count, self.spacing, *self.sizes[number])
+            images.append(Instances(self.boxes[number, :count], self.labels[number, :count], masks))
+        return images
+
+
+@dataclass(frozen=True)
 class Sample:
     """One resized image: (3, height, width) uint8 RGB, with its truth and seed when it is trained on."""
 
     image: Tensor
     position: int
-    target: Instances | None = None
+    target: ImageTruth | None = None
     seed: int = 0
 
 
@@ -83,7 +169,7 @@ class Batch:
 
     images: Tensor
     sizes: list[Size]
-    targets: list[Instances]
+    targets: Sequence[Instances]
     seeds: list[int]
     positions: list[int]
 
@@ -93,18 +179,41 @@ class Batch:
         sizes = [(sample.image.shape[1], sample.image.shape[2]) for sample in samples]
         for canvas, sample, (height, width) in zip(images, samples, sizes, strict=True):
             canvas[:, :height, :width] = sample.image
-        targets = [sample.target for sample in samples if sample.target is not None]
+        truths = [sample.target for sample in samples if sample.target is not None]
+        targets = BatchTruth.of(truths) if truths else []
         return cls(images, sizes, targets, [s.seed for s in samples], [s.position for s in samples])
 
     def __len__(self) -> int:
         return len(self.sizes)
 
+    @property
+    def truth(self) -> BatchTruth:
+        """`targets` in padded form, which is how the loader makes them."""
+        if isinstance(self.targets, BatchTruth):
+            return self.targets
+        truth = BatchTruth.of([ImageTruth.of(*image) for image in zip(self.targets, self.sizes, strict=True)])
+        return truth.map(partial(_moved, self.images.device))
+
     def to(self, device: torch.device | str) -> Self:
-        images = self.images.to(device, non_blocking=self.images.is_cpu)
-        return replace(self, images=images, targets=[target.to(device) for target in self.targets])
+        return self._map(partial(_moved, device))
 
     def pin_memory(self) -> Self:
-        return replace(self, images=self.images.pin_memory(), targets=[target.pin_memory() for target in self.targets])
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        own = self.targets
+        targets = own.map(change) if isinstance(own, BatchTruth) else [target._map(change) for target in own]
+        return replace(self, images=change(self.images), targets=targets)
+
+
+def on_device(values: Sequence[Any], device: torch.device) -> Tensor:
+    """`torch.tensor(values, device=device)` would wait until the device has done all that it was given."""
+    return _moved(device, torch.tensor(values, device="cpu"))
+
+
+def _moved(device: torch.device | str, tensor: Tensor) -> Tensor:
+    # An asynchronous copy to the host could be read before it has arrived.
+    return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 @dataclass(frozen=True)

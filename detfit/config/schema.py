@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Dis
 from detfit.config.secrets import hide_secrets
 
 OWN_BACKBONE = "This model brings its own backbone, which can only be frozen. Remove the other backbone settings"
+_BUCKETS_TO_COMPILE = 6
 
 
 class Kind(enum.Enum):
@@ -322,6 +323,8 @@ class Config(Section):
     image_size: Recipe[Side | None]
     exact: Recipe[bool]
     gradient_checkpointing: Operational[bool]
+    compile: Operational[bool]
+    size_buckets: Recipe[Annotated[int, Field(ge=1, le=32, strict=True)] | None]
 
     data: Data
     model: Recipe[Model]
@@ -352,6 +355,14 @@ class Config(Section):
     threshold: Placement[Fraction | None]
     output: Placement[Location | None]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _settle_buckets(cls, values: Any) -> Any:
+        """Padding is part of the recipe, so a resume that changes `compile` keeps what this gave at the start."""
+        if isinstance(values, dict) and values.get("size_buckets") == "auto":
+            return values | {"size_buckets": _BUCKETS_TO_COMPILE if values.get("compile") else None}
+        return values
+
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
         model, hub_model = self.model, isinstance(self.model, TransformersModel)
@@ -378,7 +389,7 @@ class Config(Section):
 
     def kind_of(self, key: str) -> Kind:
         """The innermost mark on the way to a dotted key."""
-        if self.exact and key in ("micro_batch_size", "trainer.precision"):
+        if self.exact and key in ("micro_batch_size", "trainer.precision", "compile"):
             return Kind.RECIPE
         kinds: list[Kind] = []
         section: object = self

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.ops import masks_to_boxes
 from torchvision.transforms.v2 import functional as F
 
 from detfit.config.schema import Augment
 from detfit.errors import UserError
 from detfit.messages import listing, logger
-from detfit.structures import Instances, Resize, Sample, Size
+from detfit.run_lengths import bounds_of, edges_of
+from detfit.structures import ImageTruth, Resize, Sample, Size
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,7 @@ class TransformParams:
         random: np.random.Generator,
     ) -> "TransformParams":
         """`boxes` are the image's objects, as (N, 4) x, y, width, height in the original's pixels."""
-        resized = resize.resized(original, scale)
-        limit = resize.resized(original) if config.crop is None else (math.ceil(config.crop * resize.size),) * 2
-        size = min(resized[0], limit[0]), min(resized[1], limit[1])
+        resized, size = resize.resized(original, scale), window_size(original, resize, scale, config)
         top, left = (int(random.integers(whole - part + 1)) for whole, part in zip(resized, size, strict=True))
         if config.crop_at_object and len(boxes) and random.random() < config.crop_at_object:
             origin, extent = random.choice(boxes).reshape(2, 2)[:, ::-1] * resized / original
@@ -86,34 +84,37 @@ class TransformParams:
         return F.horizontal_flip_image(pixels) if self.flip else pixels
 
 
-def fit_boxes_to_masks(target: Instances, cut: Tensor) -> Instances:
+def window_size(original: Size, resize: Resize, scale: float, config: Augment) -> Size:
+    """What is left of a scaled image after the crop."""
+    height, width = resize.resized(original, scale)
+    limit = resize.resized(original) if config.crop is None else (math.ceil(config.crop * resize.size),) * 2
+    return min(height, limit[0]), min(width, limit[1])
+
+
+def fit_boxes_to_masks(truth: ImageTruth, cut: np.ndarray) -> ImageTruth:
     """Shrink the boxes of the objects that were `cut` to what is left of their masks; drop those with nothing left."""
-    if target.masks is None or not cut.any():
-        return target
-    remains = target.masks.flatten(1).amax(dim=1) > 0
-    boxes = target.boxes.clone()
-    boxes[cut & remains] = masks_to_boxes(target.masks[cut & remains]) + torch.tensor([0, 0, 1, 1])
-    return replace(target, boxes=boxes)[remains | ~cut]
+    assert truth.masks is not None
+    remains, boxes = np.array([len(edges) > 0 for edges in truth.masks], bool), truth.boxes.copy()
+    for number in np.flatnonzero(cut & remains):
+        boxes[number] = bounds_of(truth.masks[number], truth.size[0])
+    return replace(truth, boxes=boxes)[remains | ~cut]
 
 
 def copy_paste(sample: Sample, donor: Sample, random: np.random.Generator) -> Sample:
     """Paste a random half of the donor's objects onto `sample`, where the two overlap with their corners aligned."""
     target, offered = sample.target, donor.target
-    assert offered is not None and offered.masks is not None and target is not None and target.masks is not None
-    _, height, width = sample.image.shape
-    pasted = offered[torch.from_numpy(random.random(len(offered)) < 0.5)]
-    assert pasted.masks is not None
-    if not len(pasted):
+    assert target is not None and offered is not None
+    pasted = offered[random.random(len(offered.labels)) < 0.5]
+    if not len(pasted.labels):
         return sample
-    pasted = replace(pasted, masks=F.crop_image(pasted.masks, 0, 0, height, width))
-    pasted = fit_boxes_to_masks(pasted, torch.ones(len(pasted), dtype=torch.bool))
-    assert pasted.masks is not None
-    covered = pasted.masks.any(dim=0).bool()
-    hidden = (target.masks & covered).flatten(1).any(dim=1).bool()
-    target = fit_boxes_to_masks(replace(target, masks=target.masks & ~covered), hidden)
-    joined = {name: torch.cat([getattr(target, name), getattr(pasted, name)]) for name in ("boxes", "labels", "masks")}
-    image = torch.where(covered, F.crop_image(donor.image, 0, 0, height, width), sample.image)
-    return replace(sample, image=image, target=Instances(**joined))
+    own, added = target.instances().masks, F.crop_image(pasted.instances().masks, 0, 0, *target.size)
+    assert own is not None
+    covered = added.any(dim=0).bool()
+    hidden = (own & covered).flatten(1).any(dim=1).bool().numpy()
+    masks = [edges_of(mask.numpy()) for mask in (*(own & ~covered), *added)]
+    joined = ImageTruth(np.r_[target.boxes, pasted.boxes], np.r_[target.labels, pasted.labels], masks, target.size)
+    image = torch.where(covered, F.crop_image(donor.image, 0, 0, *target.size), sample.image)
+    return replace(sample, image=image, target=fit_boxes_to_masks(joined, np.r_[hidden, np.ones(len(added), bool)]))
 
 
 def flipped_labels(classes: Sequence[str], config: Augment) -> np.ndarray:

@@ -8,11 +8,14 @@ import numpy as np
 from PIL import Image
 
 from detfit.config.schema import Augment
-from detfit.data.augment import TransformParams, copy_paste
+from detfit.data.augment import TransformParams, copy_paste, window_size
+from detfit.data.buckets import bucket_for, choose_buckets
 from detfit.data.images import UnreadableImageError
 from detfit.data.plan import Sharding, StepPlan, Stream, generator
 from detfit.data.samples import SampleReader
 from detfit.structures import Batch, Resize, Sample, Size
+
+_STEPS_FOR_BUCKETS = 200
 
 
 @dataclass(frozen=True)
@@ -39,28 +42,40 @@ class TrainingBatches:
     resize: Resize
     augment: Augment
     seed: int
+    buckets: Sequence[Size] = ()
 
     def __getitem__(self, step: int) -> RankBatch:
-        positions = self.plan.images(step)
-        randoms = [generator(self.seed, Stream.AUGMENTATION, step, slot) for slot in range(len(positions))]
-        # One scale for the step, so that a shrunken image is not padded back to the size of its neighbours.
-        scale = generator(self.seed, Stream.SCALE, step).uniform(*self.augment.scale)
-        transforms = [self._transform(p, scale, random) for p, random in zip(positions, randoms, strict=True)]
+        positions, scale = self.plan.images(step), self._scale(step)
         # Padding reaches the features, so it comes from the whole step and not from this rank's images.
-        padded = self.resize.padded([transform.size for transform in transforms])
+        padded = bucket_for(self._padded([self.reader.split.size(p) for p in positions], scale), self.buckets)
         item = RankBatch(step_images=len(positions))
         for slots in self.sharding.passes(len(positions), self.rank):
             samples = []
             for slot in slots:
                 seed = int(generator(self.seed, Stream.MODEL, step, slot).integers(2**31))
+                random = generator(self.seed, Stream.AUGMENTATION, step, slot)
                 try:
-                    sample = self.reader.sample(positions[slot], transforms[slot], seed)
-                    samples.append(self._paste(sample, randoms[slot]))
+                    sample = self.reader.sample(positions[slot], self._transform(positions[slot], scale, random), seed)
+                    samples.append(self._paste(sample, random))
                 except UnreadableImageError as error:
                     item.unreadable[positions[slot]] = str(error)
             if samples:
                 item.batches.append(Batch.collate(samples, padded))
         return item
+
+    def with_buckets(self, count: int, first_step: int) -> Self:
+        """Pad to at most `count` sizes, fitted to the steps from `first_step` on."""
+        split, steps = self.reader.split, range(first_step, first_step + _STEPS_FOR_BUCKETS)
+        needed = [self._padded([split.size(p) for p in self.plan.images(step)], self._scale(step)) for step in steps]
+        largest = self._padded(np.unique(split.images.sizes, axis=0).tolist(), self.augment.scale[1])
+        return replace(self, buckets=choose_buckets(needed, largest, count))
+
+    def _scale(self, step: int) -> float:
+        """One for the whole step, so that a shrunken image is not padded back to the size of its neighbours."""
+        return generator(self.seed, Stream.SCALE, step).uniform(*self.augment.scale)
+
+    def _padded(self, originals: Sequence[Size], scale: float) -> Size:
+        return self.resize.padded([window_size(size, self.resize, scale, self.augment) for size in originals])
 
     def _transform(self, position: int, scale: float, random: np.random.Generator) -> TransformParams:
         split = self.reader.split

@@ -41,6 +41,12 @@ def rle_pixels(rle: Rle) -> np.ndarray:
         return coco_mask.decode(rle)
 
 
+def rle_edges(rle: Rle) -> np.ndarray:
+    """As in `run_lengths`, from pycocotools' own RLE."""
+    ends = _decompress(rle["counts"].decode()).cumsum()
+    return ends[: len(ends) // 2 * 2]
+
+
 def segmentation(objects: Objects, row: int, size: Size) -> Rle | list[list[float]] | None:
     """An object's mask as COCO JSON has it."""
     if counts := objects.rles.string(row):

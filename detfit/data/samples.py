@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from detfit.data.augment import TransformParams, fit_boxes_to_masks
 from detfit.data.images import decode
 from detfit.data.index import Split
-from detfit.data.masks import polygon_rle, rle_pixels, segmentation
-from detfit.structures import Instances, Sample
+from detfit.data.masks import Rle, polygon_rle, rle_edges, rle_pixels, segmentation
+from detfit.run_lengths import edges_of
+from detfit.structures import ImageTruth, Sample, Size
 
 _CUT_PIXELS = 1.0  # a box that loses more than this to a crop is fitted to its mask again
 
@@ -33,7 +33,7 @@ class SampleReader:
         image = transform.image(self.image(position, max(transform.resized)))
         return Sample(image, position, self.target(position, transform), seed)
 
-    def target(self, position: int, transform: TransformParams) -> Instances:
+    def target(self, position: int, transform: TransformParams) -> ImageTruth:
         objects, rows = self.split.objects, self.split.object_rows(position)
         origins, extents = objects.boxes[rows, :2], objects.boxes[rows, 2:]
         points = transform.points(np.stack([origins, origins + extents], axis=1), self.split.size(position))
@@ -46,20 +46,18 @@ class SampleReader:
         if transform.flip and self.flipped_labels is not None:
             labels = self.flipped_labels[labels]
         if not self.masks:
-            return Instances(torch.from_numpy(boxes), torch.from_numpy(labels))
-        masks = torch.zeros((len(rows), *transform.size), dtype=torch.uint8)
-        drawn = [self._draw_mask(mask, row, position, transform) for mask, row in zip(masks, rows, strict=True)]
-        cut = np.array(drawn, bool) & (np.abs(whole - boxes) > _CUT_PIXELS).any(axis=1)
-        target = Instances(torch.from_numpy(boxes), torch.from_numpy(labels), masks)
-        return fit_boxes_to_masks(target, torch.from_numpy(cut))
+            return ImageTruth(boxes, labels, None, transform.size)
+        stored = [segmentation(objects, row, self.split.size(position)) for row in rows]
+        masks = [_edges(mask, self.split.size(position), transform) for mask in stored]
+        cut = np.array([mask is not None for mask in stored], bool) & (np.abs(whole - boxes) > _CUT_PIXELS).any(axis=1)
+        return fit_boxes_to_masks(ImageTruth(boxes, labels, masks, transform.size), cut)
 
-    def _draw_mask(self, canvas: Tensor, row: int, position: int, transform: TransformParams) -> bool:
-        original = self.split.size(position)
-        stored = segmentation(self.split.objects, row, original)
-        if isinstance(stored, dict):
-            canvas.copy_(transform.mask(torch.from_numpy(rle_pixels(stored))))
-        elif stored is not None:
-            # Moving the corners and drawing once is both sharper and cheaper than resizing pixels.
-            parts = [transform.points(np.reshape(part, (-1, 2)), original).ravel().tolist() for part in stored]
-            canvas.copy_(torch.from_numpy(rle_pixels(polygon_rle(parts, transform.size))))
-        return stored is not None
+
+def _edges(stored: Rle | list[list[float]] | None, original: Size, transform: TransformParams) -> np.ndarray:
+    if stored is None:
+        return np.zeros(0, np.int64)
+    if isinstance(stored, dict):
+        return edges_of(transform.mask(torch.from_numpy(rle_pixels(stored))).numpy())
+    # Moving the corners and tracing the outline once is both sharper and cheaper than resizing pixels.
+    parts = [transform.points(np.reshape(part, (-1, 2)), original).ravel().tolist() for part in stored]
+    return rle_edges(polygon_rle(parts, transform.size))

@@ -14,7 +14,7 @@ from detfit.data.drawing import draw, shapes_of_rows
 from detfit.data.images import UnreadableImageError, decode, to_rgb
 from detfit.data.masks import rle_pixels
 from detfit.errors import UserError
-from detfit.inference.detect import detect
+from detfit.inference.detect import as_rows, detect
 from detfit.inference.stored import StoredModel
 from detfit.messages import listing
 from detfit.models.build import ModelSpec, resize_for
@@ -97,7 +97,8 @@ class Predictor:
         batches = InferenceBatches(sizes, pictures.__getitem__, self._resize, self._config.micro_batch_size)
         found: dict[int, list[Row]] = {}
         for number in range(len(batches)):
-            found |= detect(self._model, batches[number], self._precision, self._device, least)
+            item = batches[number]
+            found |= as_rows(item, detect(self._model, item, self._precision, self._device, least))
         ranked = [sorted(found[n], key=lambda row: -row["score"]) for n in range(len(pictures))]
         return [Prediction(*pair, self._spec, self._config.model.masks) for pair in zip(pictures, ranked, strict=True)]
 

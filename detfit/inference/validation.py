@@ -18,9 +18,10 @@ from detfit.distributed.rank import RankContext
 from detfit.evaluation.errors import find_errors
 from detfit.evaluation.result import Evaluation
 from detfit.evaluation.scoring import Engine, Scores, Truth, score
+from detfit.inference.detect import as_rows
 from detfit.messages import listing, logger
 from detfit.models.pretrained import matching_classes
-from detfit.structures import Resize, Row
+from detfit.structures import Instances, Resize, Row
 
 T = TypeVar("T")
 
@@ -69,6 +70,7 @@ class Validation:
         self._labels = {own: label for label, own in matching_classes(dataset.classes, model_classes).items()}
         self._rows: dict[int, list[Row]] = {}
         self._unreadable: dict[int, str] = {}
+        self._encoding: Future[dict[int, list[Row]]] | None = None
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -86,14 +88,21 @@ class Validation:
             if self._context.activity.stop_signal:
                 return
 
-    def add(self, item: RankBatch, detections: dict[int, list[Row]]) -> None:
+    def add(self, item: RankBatch, detections: dict[int, Instances]) -> None:
+        """Masks are encoded in a thread, while the device works on the next batch."""
+        self._collect()
         self._unreadable |= item.unreadable
-        for position, rows in detections.items():
+        self._encoding = _in_thread(partial(as_rows, item, detections))
+
+    def _collect(self) -> None:
+        encoding, self._encoding = self._encoding, None
+        for position, rows in encoding.result().items() if encoding else ():
             known = [row for row in rows if row["category_id"] in self._labels]
             self._rows[position] = [row | {"category_id": self._labels[row["category_id"]]} for row in known]
 
     def finish(self) -> ValidationResult:
         activity, evaluation = self._context.activity, None
+        self._collect()
         parts = collectives.gather((self._rows, self._unreadable, activity.stop_signal))
         self._rows, self._unreadable = {}, {}
         activity.stop_signal = activity.stop_signal or max((stop for _, _, stop in parts), default=0)
@@ -121,6 +130,14 @@ class Validation:
 
 def _unless_stopped(work: Callable[[], T], activity: Activity) -> T | None:
     """Run `work` in a thread that is left behind if a signal comes."""
+    future = _in_thread(work)
+    while not future.done() and not activity.stop_signal:
+        wait([future], timeout=0.1)
+    return future.result() if future.done() else None
+
+
+def _in_thread(work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's thread, this one does not hold up the process's exit."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -130,6 +147,4 @@ def _unless_stopped(work: Callable[[], T], activity: Activity) -> T | None:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    while not future.done() and not activity.stop_signal:
-        wait([future], timeout=0.1)
-    return future.result() if future.done() else None
+    return future

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from detfit.structures import PAD_MULTIPLE, Batch, Instances
+from detfit.structures import PAD_MULTIPLE, Batch, Instances, on_device
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -44,6 +44,14 @@ class Detector(nn.Module, ABC):
         """The entries of the state dict whose rows are classes, so that known classes can be carried over by name."""
         return {}
 
+    def layers_to_compile(self) -> tuple[Sequence[nn.Module], Sequence[nn.Module]]:
+        """For `compile=true`, two lists of layers.
+
+        The first see shapes that follow from the batch's. The second take one tensor, of any number of rows.
+        """
+        backbone = getattr(self, "backbone", None)
+        return [] if backbone is None else [backbone], []
+
     def train(self, mode: bool = True) -> Self:
         """Batch statistics would tie an image's loss to whichever images share its rank, so they are never used."""
         super().train(mode)
@@ -71,7 +79,11 @@ class PixelNorm(nn.Module):
 
     def forward(self, images: Tensor, sizes: Sequence[tuple[int, int]] = ()) -> Tensor:
         pixels = (images - self.mean) / self.std
-        for position, (height, width) in enumerate(sizes):
-            pixels[position, :, height:] = 0
-            pixels[position, :, :, width:] = 0
-        return pixels
+        return pixels.mul_(unpadded(images, sizes)[:, None]) if sizes else pixels
+
+
+def unpadded(images: Tensor, sizes: Sequence[tuple[int, int]]) -> Tensor:
+    """(B, H, W) bool: which pixels are no padding."""
+    heights, widths = on_device(sizes, images.device)[:, :, None, None].unbind(dim=1)
+    rows, columns = (torch.arange(side, device=images.device) for side in images.shape[2:])
+    return (rows[:, None] < heights) & (columns < widths)

@@ -39,6 +39,12 @@ def configure_kernels(exact: bool) -> None:
         torch.set_num_threads(1)  # the way a sum is divided among threads changes its rounding
 
 
+def allow_tf32(precision: str, exact: bool, device: torch.device) -> None:
+    """Convolutions have it anyway. In mixed precision, the float32 products that are left are float32 on purpose."""
+    if device.type == "cuda" and precision == "32-true" and not exact:
+        torch.set_float32_matmul_precision("high")
+
+
 def require_exact_kernels() -> None:
     """Launchers, libraries and callbacks can all change these settings, and the bits would differ without a sign."""
     changed = {

@@ -18,13 +18,15 @@ from detfit.inference.validation import Validation
 from detfit.lightning.memory import MemoryMonitor
 from detfit.lightning.private import seek, signals_left_alone, validation_on_request_only
 from detfit.models.build import checkpoint_activations, rebuild_detector, resize_for
+from detfit.models.compiling import compile_layers
 from detfit.models.detector import Detector
-from detfit.models.precision import configure_kernels, resolve_precision
+from detfit.models.precision import allow_tf32, configure_kernels, resolve_precision
 from detfit.runs.checkpoints import describe
 from detfit.runs.state import TrainResult
 from detfit.structures import Resize
 from detfit.training.controller import RunController
 from detfit.training.data_module import DetectionData
+from detfit.training.guards.loading import LoadingGuard
 from detfit.training.guards.memory import MemoryUseGuard
 from detfit.training.guards.out_of_memory import OutOfMemoryAdvice
 from detfit.training.guards.steps import DriftGuard, NonFiniteGuard, UnreadableGuard
@@ -52,6 +54,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
     _quieten_lightning()
     configure_kernels(config.exact)
     precision = resolve_precision(config, context.device.type == "cuda")
+    allow_tf32(precision, config.exact, context.device)
     with activity.during("set-up", long_call=True):
         model = rebuild_detector(config, job.spec, job.weights).to(context.device)
         job.weights.clear()
@@ -67,6 +70,8 @@ def fit(job: Job, context: RankContext) -> TrainResult:
         )
         if context.rank == 0:
             probe(model, config, resize, precision, context.device)
+        if config.compile:
+            compile_layers(model, config.size_buckets is not None, config.exact)
         own = [instantiate_as(Callback, target) for target in config.callbacks.values() if target]
         trainer = Trainer(
             accelerator=context.device.type,
@@ -102,6 +107,7 @@ def _controller(
         DriftGuard(config.guards.checksum_every_steps, job.timeline.total_steps, model),
         UnreadableGuard(config.data.max_unreadable, train, job.dataset.problems.skipped_images, state, recorder),
         MemoryUseGuard(MemoryMonitor(*memory_settings, context.node, context.device), recorder),
+        LoadingGuard(config.data.workers, context.activity, recorder),
     ]
     description = describe(config, job.typed_keys, job.spec, job.fingerprint, job.timeline)
     checkpointer = Checkpointer(config.save, description, job.timeline, state, job.dataset, recorder, context.activity)
@@ -116,6 +122,8 @@ def _training_stream(job: Job, resize: Resize, context: RankContext) -> Generato
     plan = StepPlan(split, config.seed, config.batch_size, job.timeline)
     sharding = Sharding.of(config, context.topology.ranks)
     batches = TrainingBatches(reader, plan, sharding, context.rank, resize, config.augment, config.seed)
+    if config.size_buckets:
+        batches = batches.with_buckets(config.size_buckets, job.timeline.origin_step)
     return workers.load(batches, range(job.first_step, job.timeline.total_steps), config.data.workers, context.topology)
 
 

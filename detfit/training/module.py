@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,11 @@ from detfit.data.batches import RankBatch
 from detfit.distributed import metrics
 from detfit.distributed.activity import Activity
 from detfit.inference.detect import detect
+from detfit.models.compiling import compilation
 from detfit.models.detector import Detector
 from detfit.models.precision import autocast, require_exact_kernels
 from detfit.runs.state import RunState
-from detfit.structures import Batch, Row
+from detfit.structures import Batch, Instances
 from detfit.training.guards.out_of_memory import OutOfMemoryAdvice
 from detfit.training.optim.ema import Ema
 from detfit.training.optim.freezing import freeze, hidden_from_autograd
@@ -74,7 +76,8 @@ class DetectionModule(LightningModule):
             return losses.sum() * (scale / item.step_images)
 
         backward = exact_backward if self.config.exact else synchronised_backward
-        with self._advice.on_failure(item, "train", step):
+        # An epoch's short last step comes too seldom to repay its graphs.
+        with self._advice.on_failure(item, "train", step), self._compiled(item.step_images == self.config.batch_size):
             backward(self, [partial(forward, batch) for batch in item.batches], self._trainable)
         for parameter in frozen:
             parameter.grad = None
@@ -121,11 +124,15 @@ class DetectionModule(LightningModule):
             self._ema.update(self._state.ema_updates)
             self._state.ema_updates += 1
 
+    def _compiled(self, wanted: bool) -> AbstractContextManager[None]:
+        return compilation(wanted) if self.config.compile else nullcontext()
+
     def _lr(self) -> float:
         return self.config.optim.lr * lr_factor(self.config.optim, self.global_step, self._total_steps)
 
-    def validation_step(self, item: RankBatch, batch_idx: int) -> dict[int, list[Row]]:  # type: ignore[override]
-        with self._advice.on_failure(item, "val", self.global_step):
+    def validation_step(self, item: RankBatch, batch_idx: int) -> dict[int, Instances]:  # type: ignore[override]
+        # Not compiled: each image has its own padded size here, and `eval` is to give the same numbers.
+        with self._advice.on_failure(item, "val", self.global_step), self._compiled(False):
             return detect(self.model, item, self.precision, self.device)
 
     def on_validation_epoch_start(self) -> None:

@@ -1,6 +1,6 @@
 """The box head and the mask head. Each runs once over all of a batch's regions. Class 0 is the background here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,37 +11,49 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.ops import batched_nms
 
 from detfit.config.schema import RcnnModel
-from detfit.models.detector import float32
-from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, image_numbers, match, pick, sample
-from detfit.models.rcnn.pooling import mask_targets, pool
-from detfit.models.rcnn.proposals import Proposals
-from detfit.structures import Instances
+from detfit.models.rcnn.geometry import (
+    BoxCoder,
+    LossTerm,
+    clip,
+    has_area,
+    image_numbers,
+    match,
+    pick,
+    sample,
+    take,
+    true_first,
+)
+from detfit.models.rcnn.pooling import FeatureMaps, mask_targets
+from detfit.models.rcnn.proposals import Proposals, box_loss
+from detfit.structures import BatchTruth, Instances
 
 BOX_CODER = BoxCoder(10.0, 5.0)
 _BOX_SIDE, _MASK_SIDE = 7, 14
 _FIRST_TRUTH_IDENTITY = 2**30  # above every anchor's
+_LEAST_MASK_ROWS = 2  # a compiled mask head serves any number from here on
 
 
 class Regions(NamedTuple):
-    """The boxes that one image trains the heads on, the positives first."""
+    """The boxes that each image trains the heads on, (B, R, ...), the positives first."""
 
     boxes: Tensor
     classes: Tensor
     objects: Tensor
-    deltas: Tensor
+    deltas: Tensor  # meaningful for the positives only
+    real: Tensor  # false for what pads an image with fewer
 
 
-def assign_regions(proposals: Proposals, target: Instances, seed: int, count: int) -> Regions:
+def assign_regions(proposals: Proposals, truth: BatchTruth, seeds: Tensor, count: int) -> Regions:
     """The true boxes join the proposals, so that the heads have positives from the first step."""
-    boxes = torch.cat([proposals.boxes, target.boxes])
-    identities = torch.cat([proposals.anchors, _FIRST_TRUTH_IDENTITY + torch.arange(len(target), device=boxes.device)])
-    matches = match(target.boxes, boxes, low=0.5, high=0.5)
-    rows = sample(matches, identities, seed, count, positive_share=0.25)
-    boxes, objects = boxes[rows], matches.truth[rows]
-    if not len(target):
-        return Regions(boxes, torch.zeros_like(objects), objects, torch.zeros_like(boxes))
-    classes = torch.where(matches.positive[rows], target.labels[objects] + 1, 0)
-    return Regions(boxes, classes, objects, BOX_CODER.encode(target.boxes[objects], boxes))
+    boxes = torch.cat([proposals.boxes, truth.boxes], dim=1)
+    numbers = torch.arange(truth.labels.shape[1], device=boxes.device).expand_as(truth.labels)
+    identities = torch.cat([proposals.anchors, _FIRST_TRUTH_IDENTITY + numbers], dim=1)
+    real = torch.cat([proposals.real, truth.boxes.any(dim=2)], dim=1)
+    matches = match(truth.boxes, boxes, low=0.5, high=0.5)
+    matches = matches._replace(positive=matches.positive & real, negative=matches.negative & real)
+    chosen = sample(matches, identities, seeds, count, positive_share=0.25)
+    boxes, classes = take(boxes, chosen.rows), (truth.labels.gather(1, chosen.truth) + 1) * chosen.positive
+    return Regions(boxes, classes, chosen.truth, BOX_CODER.encode(take(truth.boxes, chosen.truth), boxes), chosen.real)
 
 
 def moved(boxes: Tensor, logits: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
@@ -51,11 +63,9 @@ def moved(boxes: Tensor, logits: Tensor, deltas: Tensor, size: Tensor) -> Tensor
 
 
 class RegionHeads(nn.Module):
-    def __init__(
-        self, config: RcnnModel, strides: Sequence[int], class_count: int, norm: Callable[[int], nn.Module]
-    ) -> None:
+    def __init__(self, config: RcnnModel, class_count: int, norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
-        self.config, self.strides = config, list(strides)
+        self.config = config
         channels = config.fpn_channels
         self.box_head = FastRCNNConvFCHead(
             (channels, _BOX_SIDE, _BOX_SIDE), [channels] * config.box_convs, config.box_layers, norm
@@ -70,41 +80,35 @@ class RegionHeads(nn.Module):
             # From near zero, Adam moves all these weights one way, and the masks cannot fall below or rise above 0.5.
             nn.init.normal_(self.mask_predictor.mask_fcn_logits.weight, std=config.mask_channels**-0.5)
 
-    def score_boxes(self, features: list[Tensor], boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """(R, C + 1) class logits and (R, C + 1, 4) box deltas."""
-        logits, deltas = self.box_predictor(self.box_head(self._pool(features, boxes, _BOX_SIDE)))
+    def score_boxes(self, features: FeatureMaps, images: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """(R, C + 1) class logits and (R, C + 1, 4) box deltas, for (R, 4) boxes in their (R,) images."""
+        logits, deltas = self.box_predictor(self.box_head(self._pool(features, images, boxes, _BOX_SIDE)))
         return logits.float(), deltas.float().reshape(-1, self.box_predictor.cls_score.out_features, 4)
 
-    def mask_logits(self, features: list[Tensor], boxes: list[Tensor], classes: Tensor) -> Tensor:
+    def mask_logits(self, features: FeatureMaps, images: Tensor, boxes: Tensor, classes: Tensor) -> Tensor:
         """(R, 28, 28), for each box's own class."""
-        logits = self.mask_predictor(self.mask_head(self._pool(features, boxes, _MASK_SIDE)))
+        logits = self.mask_predictor(self.mask_head(self._pool(features, images, boxes, _MASK_SIDE)))
         return pick(logits, classes).float()
 
-    def box_losses(self, features: list[Tensor], regions: list[Regions]) -> dict[str, LossTerm]:
-        boxes = [item.boxes for item in regions]
-        logits, deltas = self.score_boxes(features, boxes)
-        classes, wanted = torch.cat([item.classes for item in regions]), torch.cat([item.deltas for item in regions])
-        images = image_numbers(boxes)
-        box = F.smooth_l1_loss(pick(deltas, classes), wanted, beta=1 / 9, reduction="none").sum(dim=1)
+    def box_losses(self, features: FeatureMaps, regions: Regions) -> dict[str, LossTerm]:
+        logits, deltas = self.score_boxes(features, image_numbers(regions.real), regions.boxes.flatten(0, 1))
+        classes = regions.classes.flatten()
+        box = box_loss(pick(deltas, classes).view_as(regions.deltas), regions.deltas, regions.classes > 0)
         return {
-            "class": LossTerm.of(-pick(logits.log_softmax(dim=1), classes), images, len(regions)),
-            "box": LossTerm.of(box * (classes > 0), images, len(regions)),
+            "class": LossTerm.of(-pick(logits.log_softmax(dim=1), classes).view_as(box), regions.real),
+            "box": LossTerm.of(box, regions.real),
         }
 
-    def mask_loss(self, features: list[Tensor], regions: list[Regions], targets: list[Instances]) -> LossTerm:
-        boxes, classes, wanted = [], [], []
-        for item, target in zip(regions, targets, strict=True):
-            assert target.masks is not None
-            usable = item.classes > 0
-            if len(target):
-                usable &= (target.masks.flatten(1).amax(dim=1) > 0)[item.objects]
-            rows = torch.nonzero(usable)[: self.config.mask_rois_per_image, 0]
-            boxes.append(item.boxes[rows])
-            classes.append(item.classes[rows])
-            wanted.append(mask_targets(target.masks, item.objects[rows], item.boxes[rows], 2 * _MASK_SIDE))
-        logits = self.mask_logits(features, boxes, torch.cat(classes))
-        losses = F.binary_cross_entropy_with_logits(logits, torch.cat(wanted), reduction="none").mean(dim=(1, 2))
-        return LossTerm.of(losses, image_numbers(boxes), len(regions))
+    def mask_loss(self, features: FeatureMaps, regions: Regions, truth: BatchTruth) -> LossTerm:
+        """Reads the number of positives from the device: the mask head is too costly to run on padding."""
+        usable = (regions.classes > 0) & truth.has_mask.gather(1, regions.objects)
+        usable &= usable.cumsum(dim=1) <= self.config.mask_rois_per_image
+        rows = true_first(usable.flatten())[: max(_LEAST_MASK_ROWS, int(usable.sum()))]
+        images, boxes = rows // usable.shape[1], regions.boxes.flatten(0, 1)[rows]
+        logits = self.mask_logits(features, images, boxes, regions.classes.flatten()[rows])
+        wanted = mask_targets(truth, images, regions.objects.flatten()[rows], boxes, 2 * _MASK_SIDE)
+        losses = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(dim=(1, 2))
+        return LossTerm.of(losses.new_zeros(usable.numel()).scatter(0, rows, losses).view_as(usable), usable)
 
     def detections(
         self, proposals: Tensor, logits: Tensor, deltas: Tensor, size: Tensor, least_score: float, most: int
@@ -117,6 +121,5 @@ class RegionHeads(nn.Module):
         keep = batched_nms(boxes, scores, labels, self.config.nms_threshold)[:most]
         return Instances(boxes[keep], labels[keep], scores=scores[keep])
 
-    def _pool(self, features: list[Tensor], boxes: list[Tensor], side: int) -> Tensor:
-        with float32(features[0].device):
-            return pool(features[:-1], self.strides, boxes, side, self.config.roi_samples, self.config.aligned_rois)
+    def _pool(self, features: FeatureMaps, images: Tensor, boxes: Tensor, side: int) -> Tensor:
+        return features.pool(images, boxes, side, self.config.roi_samples, self.config.aligned_rois)

@@ -12,9 +12,10 @@ from detfit.models.detector import ClassRows, Detector, PixelNorm
 from detfit.models.norms import group_norm
 from detfit.models.rcnn.geometry import LossTerm
 from detfit.models.rcnn.heads import RegionHeads, assign_regions, moved
-from detfit.models.rcnn.proposals import AnchorScores, ProposalNetwork, Proposals
+from detfit.models.rcnn.pooling import FeatureMaps
+from detfit.models.rcnn.proposals import AnchorScores, ProposalNetwork
 from detfit.models.rcnn.pyramid import pyramid_for
-from detfit.structures import Batch, Instances
+from detfit.structures import Batch, Instances, on_device
 
 
 class Rcnn(Detector):
@@ -31,7 +32,7 @@ class Rcnn(Detector):
         self.backbone = backbone
         self.fpn = pyramid
         self.rpn = ProposalNetwork(config, [*strides, 2 * strides[-1]])
-        self.roi_heads = RegionHeads(config, strides, class_count, norm)
+        self.roi_heads = RegionHeads(config, class_count, norm)
         for part in (self.fpn, self.rpn, self.roi_heads):
             channels_last(part)
         self.config, self.max_detections, self.score_threshold = config, max_detections, config.score_threshold
@@ -42,12 +43,14 @@ class Rcnn(Detector):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         features, scores = self.features(self.pixel_norm(batch.images, batch.sizes))
-        proposals = self._proposals(scores, self._sizes(batch), self.train_proposals)
-        images = zip(proposals, batch.targets, batch.seeds, strict=True)
-        regions = [assign_regions(found, target, seed, self.config.rois_per_image) for found, target, seed in images]
-        terms = self.rpn.losses(features, scores, batch) | self.roi_heads.box_losses(features, regions)
+        truth, seeds = batch.truth, on_device(batch.seeds, batch.images.device)
+        # First what needs no proposals: it is queued while the device runs the backbone, which NMS has to wait for.
+        terms = self.rpn.losses(features, scores.anchors, truth.boxes, seeds)
+        proposals = self.rpn.propose(scores, self._sizes(batch), self.train_proposals)
+        regions = assign_regions(proposals, truth, seeds, self.config.rois_per_image)
+        terms |= self.roi_heads.box_losses(features, regions)
         if self.config.masks:
-            terms["mask"] = self.roi_heads.mask_loss(features, regions, batch.targets)
+            terms["mask"] = self.roi_heads.mask_loss(features, regions, truth)
         return {name: self.normalise(term) for name, term in terms.items()}
 
     def normalise(self, term: LossTerm) -> Tensor:
@@ -59,23 +62,25 @@ class Rcnn(Detector):
         if not self.config.masks:
             return found
         boxes = [item.boxes for item in found]
-        masks = self.roi_heads.mask_logits(features, boxes, torch.cat([item.labels for item in found]) + 1).sigmoid()
+        classes = torch.cat([item.labels for item in found]) + 1
+        masks = self.roi_heads.mask_logits(features, *_joined(boxes), classes).sigmoid()
         images = zip(found, _by_image(masks, boxes), strict=True)
         return [replace(item, masks=own, mask_regions=item.boxes) for item, own in images]
 
     def predict_traced(self, image: Tensor, size: Tensor) -> Instances:
         """`predict` for the ONNX export: one unpadded (1, 3, h, w) image, with its size as a tensor."""
         margins = [(self.pad_multiple - side % self.pad_multiple) % self.pad_multiple for side in image.shape[2:]]
-        features, (found,) = self._detect(F.pad(self.pixel_norm(image), (0, margins[1], 0, margins[0])), [size])
+        features, (found,) = self._detect(F.pad(self.pixel_norm(image), (0, margins[1], 0, margins[0])), size[None])
         if not self.config.masks:
             return found
         # One spare box, because onnxruntime cannot normalise an empty batch.
         boxes, labels = torch.cat([found.boxes, torch.zeros(1, 4)]), torch.cat([found.labels, torch.tensor([0])])
-        return replace(found, masks=self.roi_heads.mask_logits(features, [boxes], labels + 1).sigmoid()[:-1])
+        return replace(found, masks=self.roi_heads.mask_logits(features, *_joined([boxes]), labels + 1).sigmoid()[:-1])
 
-    def _detect(self, pixels: Tensor, sizes: list[Tensor]) -> tuple[list[Tensor], list[Instances]]:
+    def _detect(self, pixels: Tensor, sizes: Tensor) -> tuple[FeatureMaps, list[Instances]]:
         features, scores = self.features(pixels)
-        proposals = [found.boxes for found in self._proposals(scores, sizes, self.test_proposals)]
+        padded = self.rpn.propose(scores, sizes, self.test_proposals)
+        proposals = [boxes[real] for boxes, real in zip(padded.boxes, padded.real, strict=True)]
         logits, deltas = self._score(features, proposals)
         if self.config.refine_boxes:
             proposals = [moved(*image) for image in zip(proposals, logits, deltas, sizes, strict=True)]
@@ -85,14 +90,18 @@ class Rcnn(Detector):
         found = [self.roi_heads.detections(*image, self.score_threshold, self.max_detections) for image in images]
         return features, found
 
-    def _score(self, features: list[Tensor], boxes: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        logits, deltas = self.roi_heads.score_boxes(features, boxes)
+    def _score(self, features: FeatureMaps, boxes: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        logits, deltas = self.roi_heads.score_boxes(features, *_joined(boxes))
         return _by_image(logits, boxes), _by_image(deltas, boxes)
 
-    def features(self, pixels: Tensor) -> tuple[list[Tensor], AnchorScores]:
-        features = self.fpn(feature_maps(self.backbone, pixels))
-        # RoIAlign takes its boxes in the maps' dtype.
-        return [item.float() for item in features], self.rpn(pixels, features)
+    def features(self, pixels: Tensor) -> tuple[FeatureMaps, AnchorScores]:
+        maps = self.fpn(feature_maps(self.backbone, pixels))
+        return FeatureMaps(maps, self.fpn.strides), self.rpn(pixels, maps)
+
+    def layers_to_compile(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        heads = self.roi_heads
+        fixed = [self.backbone, self.fpn, self.rpn.head, heads.box_head]
+        return fixed, [heads.mask_head] if self.config.masks else []
 
     def class_rows(self) -> dict[str, ClassRows]:
         layers = {"box_predictor.cls_score": 1, "box_predictor.bbox_pred": 4, "mask_predictor.mask_fcn_logits": 1}
@@ -102,12 +111,15 @@ class Rcnn(Detector):
             for tensor in ("weight", "bias")
         }
 
-    def _proposals(self, scores: AnchorScores, sizes: list[Tensor], count: int) -> list[Proposals]:
-        return [self.rpn.propose(scores, image, size, count) for image, size in enumerate(sizes)]
-
     @staticmethod
-    def _sizes(batch: Batch) -> list[Tensor]:
-        return list(torch.tensor(batch.sizes, dtype=torch.float32, device=batch.images.device))
+    def _sizes(batch: Batch) -> Tensor:
+        return on_device(batch.sizes, batch.images.device).float()
+
+
+def _joined(boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """For all images' boxes, the image that each came from, and the boxes."""
+    images = [own.new_full(own.shape[:1], number, dtype=torch.long) for number, own in enumerate(boxes)]
+    return torch.cat(images), torch.cat(boxes)
 
 
 def _by_image(values: Tensor, groups: list[Tensor]) -> list[Tensor]:

@@ -1,70 +1,92 @@
 """Cutting regions out of feature maps and out of masks."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import roi_align
 
-from detfit.models.rcnn.cpu_roi_align import pyramid_roi_align
-from detfit.models.rcnn.geometry import image_numbers
+from detfit import run_lengths
+from detfit.models.detector import float32
+from detfit.models.rcnn.geometry import areas
+from detfit.models.rcnn.roi_align import roi_align_rows
+from detfit.structures import BatchTruth, on_device
 
 _STRIDE_PER_SIDE = 16 / 224  # the FPN paper reads a 224-pixel box at stride 16
 
 
-def pool(
-    features: Sequence[Tensor], strides: Sequence[int], boxes: list[Tensor], side: int, samples: int, aligned: bool
-) -> Tensor:
-    """(R, C, side, side) for all images' boxes, each from the pyramid level that suits its size."""
-    joined = torch.cat(boxes)
-    regions = torch.cat([image_numbers(boxes)[:, None].to(joined.dtype), joined], dim=1)
-    wanted = ((joined[:, 2] - joined[:, 0]) * (joined[:, 3] - joined[:, 1])).sqrt() * _STRIDE_PER_SIDE
-    levels = torch.zeros_like(wanted)
-    for stride in strides[1:]:
-        levels = levels + (wanted >= stride - 1e-5).to(wanted.dtype)
-    if joined.is_cpu and not torch.jit.is_tracing():
-        return pyramid_roi_align(features, strides, regions, levels.long(), side, samples, aligned)
-    rows = [torch.nonzero(levels == level)[:, 0] for level in range(len(strides))]
-    pooled = [
-        roi_align(maps, regions[chosen], side, 1 / stride, sampling_ratio=samples, aligned=aligned)
-        for maps, stride, chosen in zip(features, strides, rows, strict=True)
-    ]
-    return torch.cat(pooled)[torch.cat(rows).argsort()]
+class FeatureMaps:
+    """A batch's pyramid. A place counts through one image's part of it, level by level and row by row."""
+
+    def __init__(self, maps: Sequence[Tensor], strides: Sequence[int]) -> None:
+        """`strides` are those of the first levels, from which regions are pooled."""
+        self._maps, self._strides, self._device = maps, strides, maps[0].device
+
+    def pool(self, images: Tensor, boxes: Tensor, side: int, samples: int, aligned: bool) -> Tensor:
+        """(R, C, side, side) for (R, 4) boxes in their (R,) images, each from the level that suits its size."""
+        wanted, levels = areas(boxes).sqrt() * _STRIDE_PER_SIDE, torch.zeros_like(images)
+        for stride in self._strides[1:]:
+            levels = levels + (wanted >= stride - 1e-5).long()
+        if torch.jit.is_tracing():  # ONNX has an operator for it
+            regions = torch.cat([images[:, None].float(), boxes], dim=1)
+            rows = [torch.nonzero(levels == level)[:, 0] for level in range(len(self._strides))]
+            pooled = [
+                roi_align(maps, regions[chosen], side, 1 / stride, sampling_ratio=samples, aligned=aligned)
+                for maps, stride, chosen in zip(self._maps, self._strides, rows, strict=False)
+            ]
+            return torch.cat(pooled)[torch.cat(rows).argsort()]
+        maps = self._levels[levels]
+        maps[:, 0] += images * self._pixels.shape[1]
+        boxes = boxes / on_device(self._strides, self._device)[levels, None]
+        with float32(self._device):
+            return roi_align_rows(self._pixels.flatten(0, 1), maps, boxes, side, samples, aligned)
+
+    def patches(self, images: Tensor, places: Tensor, radius: int) -> tuple[Tensor, Tensor]:
+        """(R, C, side, side) pixels within `radius` of `places`, and (R, 1, side, side): which are inside their map."""
+        levels = torch.bucketize(places, self._levels[1:, 0].contiguous(), right=True)
+        start, height, width = self._levels[levels][:, :, None, None].unbind(dim=1)
+        within, steps = places[:, None, None] - start, torch.arange(-radius, radius + 1, device=self._device)
+        ys, xs = within // width + steps[:, None], within % width + steps
+        inside = (ys >= 0) & (ys < height) & (xs >= 0) & (xs < width)
+        rows = images[:, None, None] * self._pixels.shape[1] + (start + ys * width + xs) * inside
+        return F.embedding(rows, self._pixels.flatten(0, 1)).permute(0, 3, 1, 2), inside[:, None]
+
+    @cached_property
+    def _pixels(self) -> Tensor:
+        """(B, places, C), in float32 at least."""
+        pixels = torch.cat([maps.permute(0, 2, 3, 1).flatten(1, 2) for maps in self._maps], dim=1)
+        return pixels.to(torch.promote_types(pixels.dtype, torch.float32))
+
+    @cached_property
+    def _levels(self) -> Tensor:
+        """(levels, 3): each one's first place, height and width."""
+        shapes = [maps.shape[2:] for maps in self._maps]
+        starts = accumulate((height * width for height, width in shapes), initial=0)
+        return on_device([(start, *shape) for start, shape in zip(starts, shapes, strict=False)], self._device)
 
 
-def patches_around(features: Sequence[Tensor], images: Tensor, places: Tensor, radius: int) -> tuple[Tensor, Tensor]:
-    """(R, C, side, side) pixels within `radius` of `places`, and (R, 1, side, side): whether each is inside its map.
+def mask_targets(truth: BatchTruth, images: Tensor, objects: Tensor, boxes: Tensor, side: int) -> Tensor:
+    """(R, side, side): the masks of (R,) `objects` in their `images`, sampled bilinearly on a grid over `boxes`.
 
-    A place counts through an image's pyramid, level by level and row by row.
+    Looks four pixels a point up in the masks' edges, so no mask is ever drawn.
     """
-    pixels = torch.cat([maps.permute(0, 2, 3, 1).flatten(1, 2) for maps in features], dim=1)
-    heights, widths = places.new_tensor([maps.shape[2:] for maps in features]).unbind(dim=1)
-    ends = (heights * widths).cumsum(0)
-    levels = torch.bucketize(places, ends, right=True)[:, None, None]
-    height, width, start = heights[levels], widths[levels], (ends - heights * widths)[levels]
-    within, steps = places[:, None, None] - start, torch.arange(-radius, radius + 1, device=places.device)
-    ys, xs = within // width + steps[:, None], within % width + steps
-    inside = (ys >= 0) & (ys < height) & (xs >= 0) & (xs < width)
-    rows = images[:, None, None] * pixels.shape[1] + (start + ys * width + xs) * inside
-    return F.embedding(rows, pixels.flatten(0, 1)).permute(0, 3, 1, 2), inside[:, None]
-
-
-def mask_targets(masks: Tensor, objects: Tensor, boxes: Tensor, side: int) -> Tensor:
-    """(R, side, side): `masks[objects[r]]` sampled bilinearly on a grid over `boxes[r]`.
-
-    Reads four pixels a point from the uint8 masks, where torchvision first converts whole masks to float.
-    """
+    assert truth.edges is not None
     steps = (torch.arange(side, device=boxes.device) + 0.5) / side
+    heights, widths = on_device(truth.sizes, boxes.device)[images][:, :, None].unbind(dim=1)
 
-    def neighbours(start: Tensor, end: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
-        points = (start[:, None] + steps * (end - start)[:, None] - 0.5).clamp(0, length - 1)
-        low = points.floor()
-        return [(low.long(), 1 - (points - low)), ((low.long() + 1).clamp(max=length - 1), points - low)]
+    def neighbours(start: Tensor, end: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+        """(R, 2, side) pixels and their weights."""
+        points = torch.minimum((start[:, None] + steps * (end - start)[:, None] - 0.5).clamp(min=0), last)
+        low = points.long()
+        beyond = points - low
+        return torch.stack([low, torch.minimum(low + 1, last)], dim=1), torch.stack([1 - beyond, beyond], dim=1)
 
-    result = boxes.new_zeros((len(boxes), side, side))
-    for rows, row_weights in neighbours(boxes[:, 1], boxes[:, 3], masks.shape[1]):
-        for columns, column_weights in neighbours(boxes[:, 0], boxes[:, 2], masks.shape[2]):
-            pixels = masks[objects[:, None, None], rows[:, :, None], columns[:, None, :]]
-            result += pixels * row_weights[:, :, None] * column_weights[:, None, :]
-    return result
+    rows, row_weights = neighbours(boxes[:, 1], boxes[:, 3], heights - 1)
+    columns, column_weights = neighbours(boxes[:, 0], boxes[:, 2], widths - 1)
+    first = (images * truth.labels.shape[1] + objects) * truth.spacing
+    tops = first[:, None, None] + columns * heights[:, None]
+    inside = run_lengths.covers(truth.edges, tops[:, :, :, None, None] + rows[:, None, None])
+    return ((inside * row_weights[:, None, None]).sum(dim=3) * column_weights[..., None]).sum(dim=1).mT

@@ -1,5 +1,6 @@
 """The region proposal network."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,12 +10,11 @@ from torch.nn import functional as F
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.ops import nms
 
 from detfit.config.schema import RcnnModel
-from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, image_numbers, match, pick, sample
-from detfit.models.rcnn.pooling import patches_around
-from detfit.structures import Batch
+from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, image_numbers, match, pick, sample, take
+from detfit.models.rcnn.nms import survivors
+from detfit.models.rcnn.pooling import FeatureMaps
 
 _ASPECT_RATIOS = (0.5, 1.0, 2.0)
 _NMS_THRESHOLD = 0.7
@@ -29,8 +29,9 @@ class AnchorScores(NamedTuple):
 
 
 class Proposals(NamedTuple):
-    boxes: Tensor
-    anchors: Tensor  # the anchor that each came from
+    boxes: Tensor  # (B, P, 4), the best first
+    anchors: Tensor  # (B, P), the anchor that each came from
+    real: Tensor  # (B, P), false for what pads an image with fewer
 
 
 class ProposalNetwork(nn.Module):
@@ -51,57 +52,57 @@ class ProposalNetwork(nn.Module):
         deltas = [item.permute(0, 2, 3, 1).reshape(item.shape[0], -1, 4) for item in delta_maps]
         return AnchorScores(anchors, torch.cat(logits, 1), torch.cat(deltas, 1), [item.shape[1] for item in logits])
 
-    def propose(self, scores: AnchorScores, image: int, size: Tensor, count: int) -> Proposals:
-        """One image's best `count` boxes, after NMS within each pyramid level."""
-        logits, deltas = scores.logits[image], scores.deltas[image]
-        kept_boxes, kept_anchors, start = [], [], 0
+    def propose(self, scores: AnchorScores, sizes: Tensor, count: int) -> Proposals:
+        """Each image's best `count` boxes, after NMS within each pyramid level. `sizes` is (B, 2)."""
+        level_anchors, level_boxes, start = [], [], 0
         for level_size in scores.level_sizes:
-            anchors = start + best(logits[start : start + level_size], count)
-            boxes = clip(_CODER.decode(deltas[anchors], scores.anchors[anchors]), size)
-            keep = nms(boxes, logits[anchors], _NMS_THRESHOLD)
-            kept_boxes.append(boxes[keep])
-            kept_anchors.append(anchors[keep])
+            anchors = start + best(scores.logits[:, start : start + level_size], count)
+            boxes = _CODER.decode(take(scores.deltas, anchors), scores.anchors[anchors])
+            level_anchors.append(anchors)
+            level_boxes.append(clip(boxes, sizes[:, None]))
             start = start + level_size
-        boxes, anchors = torch.cat(kept_boxes), torch.cat(kept_anchors)
-        visible = torch.nonzero(has_area(boxes, 1e-3))[:, 0]
-        keep = visible[best(logits[anchors[visible]], count)]
-        return Proposals(boxes[keep], anchors[keep])
+        boxes, anchors = torch.cat(level_boxes, dim=1), torch.cat(level_anchors, dim=1)
+        real = survivors(level_boxes, _NMS_THRESHOLD) & has_area(boxes, 1e-3)
+        order = best(torch.where(real, scores.logits.gather(1, anchors), -math.inf), count)
+        # Padding is pooled too, and no region can be pooled at NaN.
+        return Proposals(take(boxes, order).nan_to_num(), anchors.gather(1, order), real.gather(1, order))
 
-    def score_chosen(self, features: list[Tensor], images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    def score_chosen(self, features: FeatureMaps, images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
         """(R,) logits and (R, 4) deltas of some anchors, worked out again from the pixels that each one sees.
 
         The loss reads a few hundred anchors of an image, so a backward pass over whole maps would mostly carry zeros.
         """
         places, shapes = anchors // len(_ASPECT_RATIOS), anchors % len(_ASPECT_RATIOS)
-        patches, inside = patches_around(features, images, places, radius=len(self.head.conv))
+        patches, inside = features.patches(images, places, radius=len(self.head.conv))
         for convolution, activation in self.head.conv:
             patches = activation(F.conv2d(patches * inside, convolution.weight, convolution.bias))
             inside = inside[:, :, 1:-1, 1:-1]
         logits, deltas = self.head.cls_logits(patches).flatten(1), self.head.bbox_pred(patches).flatten(1)
         return pick(logits, shapes).float(), pick(deltas.unflatten(1, (-1, 4)), shapes).float()
 
-    def losses(self, features: list[Tensor], scores: AnchorScores, batch: Batch) -> dict[str, LossTerm]:
-        identities = torch.arange(len(scores.anchors), device=scores.anchors.device)
-        chosen, positives, wanted = [], [], []
-        for target, seed in zip(batch.targets, batch.seeds, strict=True):
-            matches = match(target.boxes, scores.anchors, low=0.3, high=self.config.anchor_positive_iou, rescue=True)
-            rows = sample(matches, identities, seed, self.config.anchors_per_image, positive_share=0.5)
-            anchors = scores.anchors[rows]
-            chosen.append(rows)
-            positives.append(matches.positive[rows])
-            wanted.append(_CODER.encode(target.boxes[matches.truth[rows]] if len(target) else anchors, anchors))
-        images, rows, positive = image_numbers(chosen), torch.cat(chosen), torch.cat(positives).float()
-        logits, deltas = self.score_chosen(features, images, rows)
-        objectness = F.binary_cross_entropy_with_logits(logits, positive, reduction="none")
-        box = F.smooth_l1_loss(deltas, torch.cat(wanted), beta=1 / 9, reduction="none").sum(dim=1)
+    def losses(self, features: FeatureMaps, anchors: Tensor, truth: Tensor, seeds: Tensor) -> dict[str, LossTerm]:
+        matches = match(truth, anchors[None], low=0.3, high=self.config.anchor_positive_iou, rescue=True)
+        identities = torch.arange(len(anchors), device=anchors.device)
+        chosen = sample(matches, identities, seeds, self.config.anchors_per_image, positive_share=0.5)
+        wanted = _CODER.encode(take(truth, chosen.truth), anchors[chosen.rows])
+        logits, deltas = self.score_chosen(features, image_numbers(chosen.rows), chosen.rows.flatten())
+        objectness = F.binary_cross_entropy_with_logits(
+            logits.view_as(chosen.rows), chosen.positive.float(), reduction="none"
+        )
         return {
-            "rpn_objectness": LossTerm.of(objectness, images, len(batch)),
-            "rpn_box": LossTerm.of(box * positive, images, len(batch)),
+            "rpn_objectness": LossTerm.of(objectness, chosen.real),
+            "rpn_box": LossTerm.of(box_loss(deltas.view_as(wanted), wanted, chosen.positive), chosen.real),
         }
 
 
+def box_loss(deltas: Tensor, wanted: Tensor, positive: Tensor) -> Tensor:
+    """For each row of (..., 4) deltas. What is `wanted` of a row that is not positive may be NaN."""
+    wanted = torch.where(positive[..., None], wanted, 0)
+    return F.smooth_l1_loss(deltas, wanted, beta=1 / 9, reduction="none").sum(dim=-1) * positive
+
+
 def best(scores: Tensor, count: int) -> Tensor:
-    """The positions of the highest scores. Ties, which bf16 makes common, go to the first."""
+    """The positions of each row's highest scores. Ties, which bf16 makes common, go to the first."""
     if torch.jit.is_tracing():  # ONNX has no stable sort, but its ordinary one breaks ties the same way
-        return scores.argsort(descending=True)[:count]
-    return scores.argsort(descending=True, stable=True)[:count]
+        return scores.argsort(dim=1, descending=True)[:, :count]
+    return scores.argsort(dim=1, descending=True, stable=True)[:, :count]

@@ -12,10 +12,10 @@ from torch.nn import functional as F
 from torchvision.ops import box_convert
 
 from detfit.config.schema import TransformersModel
-from detfit.models.detector import ClassRows, Detector, PixelNorm, float32
+from detfit.models.detector import ClassRows, Detector, PixelNorm, float32, unpadded
 from detfit.models.transformers.loading import new_network
 from detfit.models.transformers.loss import as_float32, local_float32
-from detfit.structures import Batch, Instances
+from detfit.structures import Batch, Instances, on_device
 
 _BOX_LAYERS = re.compile(r"(bbox_predictor|bbox_embed(\.\d+)?|bbox_head|integral)$")
 _CLASS_LAYERS = re.compile(r"(class_labels_classifier|class_embed(\.\d+)?|enc_score_head)\.(weight|bias)$")
@@ -109,14 +109,12 @@ class TransformersDetector(Detector):
     def _inputs(self, batch: Batch) -> dict[str, Tensor]:
         inputs = {"pixel_values": self.pixel_norm(batch.images, batch.sizes)}
         if self.is_detr:
-            inputs["pixel_mask"] = torch.zeros_like(batch.images[:, 0], dtype=torch.long)
-            for mask, (height, width) in zip(inputs["pixel_mask"], batch.sizes, strict=True):
-                mask[:height, :width] = 1
+            inputs["pixel_mask"] = unpadded(batch.images, batch.sizes).long()
         return inputs
 
     def _frames(self, batch: Batch) -> Tensor:
         sizes = batch.sizes if self.is_detr else [(batch.images.shape[2], batch.images.shape[3])] * len(batch)
-        return torch.tensor([size[::-1] * 2 for size in sizes], dtype=torch.float32, device=batch.images.device)
+        return on_device([size[::-1] * 2 for size in sizes], batch.images.device).float()
 
 
 def _in_float32(forward: Callable[..., Tensor], *inputs: Any) -> Tensor:

@@ -1,0 +1,39 @@
+"""Masks as their edges: the places, counted down the columns as in COCO's RLE, where a mask switches on or off.
+
+A mask has an even number of edges, in rising order. A pixel is inside if an odd number of them are at or before it.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def edges_of(pixels: np.ndarray) -> np.ndarray:
+    """Of one (height, width) mask."""
+    return np.flatnonzero(np.diff(pixels.ravel(order="F") > 0, prepend=False, append=False))
+
+
+def bounds_of(edges: np.ndarray, height: int) -> tuple[int, int, int, int]:
+    """x1 y1 x2 y2 around a mask that is not empty."""
+    (first_columns, first_rows), (last_columns, last_rows) = divmod(edges[::2], height), divmod(edges[1::2] - 1, height)
+    wraps = (first_columns != last_columns).any()
+    top, bottom = (0, height) if wraps else (first_rows.min(), last_rows.max() + 1)
+    return first_columns[0], top, last_columns[-1] + 1, bottom
+
+
+def joined(masks: list[np.ndarray], spacing: int) -> np.ndarray:
+    """One rising list for several masks, each `spacing` further on. That has to exceed a mask's pixels."""
+    return np.concatenate([np.zeros(0, np.int64), *(edges + n * spacing for n, edges in enumerate(masks))])
+
+
+def pixels_of(edges: Tensor, count: int, spacing: int, height: int, width: int) -> Tensor:
+    """(count, height, width) uint8, from `joined` edges."""
+    switches = edges.new_zeros(count * spacing, dtype=torch.uint8)
+    switches.index_add_(0, edges, torch.ones_like(edges, dtype=torch.uint8))
+    inside = switches.cumsum(0, dtype=torch.uint8).bitwise_and_(1)
+    return inside.view(count, spacing)[:, : height * width].view(count, width, height).mT.contiguous()
+
+
+def covers(edges: Tensor, places: Tensor) -> Tensor:
+    """One where a place is inside a mask, and zero elsewhere."""
+    return torch.searchsorted(edges, places, right=True) & 1
