@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -100,7 +101,8 @@ class Objects(_Table):
 
     def polygon_parts(self, row: int) -> list[np.ndarray]:
         values = self.polygons.row(row)
-        return [part[:-1] for part in np.split(values, np.flatnonzero(np.isnan(values)) + 1)[:-1]]
+        ends = np.isnan(values).nonzero()[0].tolist()
+        return [values[before + 1 : end] for before, end in pairwise([-1, *ends])]
 
 
 @dataclass(frozen=True)

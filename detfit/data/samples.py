@@ -9,9 +9,9 @@ from PIL import Image
 from detfit.data.augment import TransformParams, fit_boxes_to_masks
 from detfit.data.images import decode
 from detfit.data.index import Split
-from detfit.data.masks import Rle, polygon_rle, rle_edges, rle_pixels, segmentation
+from detfit.data.masks import polygon_rle, rle_edges, rle_pixels, segmentation
 from detfit.run_lengths import edges_of
-from detfit.structures import ImageTruth, Sample, Size
+from detfit.structures import ImageTruth, Sample
 
 _CUT_PIXELS = 1.0  # a box that loses more than this to a crop is fitted to its mask again
 
@@ -47,17 +47,21 @@ class SampleReader:
             labels = self.flipped_labels[labels]
         if not self.masks:
             return ImageTruth(boxes, labels, None, transform.size)
-        stored = [segmentation(objects, row, self.split.size(position)) for row in rows]
-        masks = [_edges(mask, self.split.size(position), transform) for mask in stored]
-        cut = np.array([mask is not None for mask in stored], bool) & (np.abs(whole - boxes) > _CUT_PIXELS).any(axis=1)
-        return fit_boxes_to_masks(ImageTruth(boxes, labels, masks, transform.size), cut)
+        masks = self._masks(rows, position, transform)
+        cut = np.array([mask is not None for mask in masks], bool) & (np.abs(whole - boxes) > _CUT_PIXELS).any(axis=1)
+        edges = [np.zeros(0, np.int64) if mask is None else mask for mask in masks]
+        return fit_boxes_to_masks(ImageTruth(boxes, labels, edges, transform.size), cut)
 
-
-def _edges(stored: Rle | list[list[float]] | None, original: Size, transform: TransformParams) -> np.ndarray:
-    if stored is None:
-        return np.zeros(0, np.int64)
-    if isinstance(stored, dict):
-        return edges_of(transform.mask(torch.from_numpy(rle_pixels(stored))).numpy())
-    # Moving the corners and tracing the outline once is both sharper and cheaper than resizing pixels.
-    parts = [transform.points(np.reshape(part, (-1, 2)), original).ravel().tolist() for part in stored]
-    return rle_edges(polygon_rle(parts, transform.size))
+    def _masks(self, rows: np.ndarray, position: int, transform: TransformParams) -> list[np.ndarray | None]:
+        """Each object's edges, or None if it has only a box."""
+        original, masks, outlines = self.split.size(position), {}, {}
+        for row in rows:
+            stored = segmentation(self.split.objects, row, original)
+            if isinstance(stored, dict):
+                masks[row] = edges_of(transform.mask(torch.from_numpy(rle_pixels(stored))).numpy())
+            elif stored is not None:
+                # Moving the corners and tracing the outline once is both sharper and cheaper than resizing pixels.
+                parts = [transform.points(np.array(part).reshape(-1, 2), original).ravel().tolist() for part in stored]
+                outlines[row] = polygon_rle(parts, transform.size)
+        masks |= zip(outlines, rle_edges(list(outlines.values())), strict=True)
+        return [masks.get(row) for row in rows]

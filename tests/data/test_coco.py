@@ -34,7 +34,7 @@ def test_every_form_of_mask_gives_the_same_pixels_box_and_area(tmp_path, segment
     split, problems = only_split(tmp_path)
     assert (split.objects.boxes.tolist(), split.objects.areas.tolist()) == ([[10, 20, 30, 40]], [1200])
     assert problems == {"derived_box": 1}
-    (mask,) = SampleReader(split, True, masks=True).target(0, TransformParams((80, 100), (80, 100))).masks
+    (mask,) = SampleReader(split, True, masks=True).target(0, TransformParams((80, 100), (80, 100))).instances().masks
     assert mask.sum() == mask[20:60, 10:40].sum() == 1200
 
 
@@ -163,7 +163,7 @@ def test_an_object_without_a_mask_keeps_its_box_and_no_masks_at_all_names_coco_d
         write_coco(tmp_path / "some", annotations=[{"segmentation": SQUARE}, {"segmentation": []}])
     )
     target = SampleReader(split, True, masks=True).target(0, TransformParams((80, 100), (80, 100)))
-    assert (target.masks.sum(dim=(1, 2)).tolist(), problems) == ([1200, 0], {"box_only": 1})
+    assert (target.instances().masks.sum(dim=(1, 2)).tolist(), problems) == ([1200, 0], {"box_only": 1})
     with pytest.raises(UserError, match="coco_det"):
         load(write_coco(tmp_path / "none")).require_objects("train", masks=True)
 

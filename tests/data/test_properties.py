@@ -13,16 +13,18 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools import mask as coco_mask
 from torchvision.ops import masks_to_boxes
+from torchvision.transforms.v2 import functional as F
 
 from detfit.config.compose import compose, group_options
-from detfit.data.augment import TransformParams, flipped_labels
+from detfit.data.augment import TransformParams, flipped_labels, jitter_colours
 from detfit.data.batches import TrainingBatches
 from detfit.data.intake import load_dataset
-from detfit.data.masks import checked_rle
+from detfit.data.masks import checked_rle, rle_edges
 from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
 from detfit.errors import UserError
-from detfit.structures import Resize
+from detfit.run_lengths import bounds_of
+from detfit.structures import BatchTruth, ImageTruth, Instances, Resize
 from tests.data.test_layouts import VOC
 from tests.helpers import coco, load, tiny_config, write_image, write_text
 
@@ -114,6 +116,33 @@ def test_every_real_rle_passes_the_check(height, width, density, seed):
     counts = coco_mask.encode(np.asfortranarray(pixels, np.uint8))["counts"].decode()
     assert checked_rle(counts, (height, width)) == {"size": [height, width], "counts": counts}
     assert checked_rle(counts, (height + 1, width)) is None
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 9), st.integers(1, 9)), min_size=1), st.floats(0, 1))
+def test_masks_come_out_of_a_batch_as_they_went_in(shapes, density):
+    random, images = np.random.default_rng(0), []
+    for shape in shapes:
+        masks = torch.from_numpy(random.random(shape) < density).to(torch.uint8)
+        images.append(Instances(torch.rand(shape[0], 4), torch.arange(shape[0]), masks))
+    truths = [ImageTruth.of(image, image.masks.shape[1:]) for image in images]
+    torch.testing.assert_close([vars(image) for image in BatchTruth.of(truths)], [vars(image) for image in images])
+    for image, truth in zip(images, truths, strict=True):
+        rles = [coco_mask.encode(np.asfortranarray(mask)) for mask in image.masks.numpy()]
+        assert [edges.tolist() for edges in rle_edges(rles)] == [edges.tolist() for edges in truth.masks]
+        for rle, edges in ((rle, edges) for rle, edges in zip(rles, truth.masks, strict=True) if len(edges)):
+            x1, y1, x2, y2 = bounds_of(edges, truth.size[0])
+            assert [x1, y1, x2 - x1, y2 - y1] == coco_mask.toBbox(rle).tolist()
+
+
+@seeded
+@given(st.lists(st.floats(0.01, 1.99), min_size=3, max_size=3))
+def test_colour_jitter_has_torchvisions_pixels(factors):
+    image = torch.randint(0, 256, (30, 40, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    expected = image = image.permute(2, 0, 1)
+    for adjust, factor in zip((F.adjust_brightness, F.adjust_contrast, F.adjust_saturation), factors, strict=True):
+        expected = adjust(expected, factor)
+    assert torch.equal(jitter_colours(image, *factors), expected)
 
 
 @pytest.fixture(scope="module")

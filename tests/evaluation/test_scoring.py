@@ -63,7 +63,7 @@ def test_the_truth_scores_1_after_the_real_resize_pad_and_decode(shapes, rule):
     batches = InferenceBatches([split.size(p) for p in range(len(split))], reader.image, resize, batch_size=3)
     for batch in (batch for number in range(len(batches)) for batch in batches[number].batches):
         for position, size in zip(batch.positions, batch.sizes, strict=True):
-            target = reader.target(position, TransformParams.plain(split.size(position), resize))
+            target = reader.target(position, TransformParams.plain(split.size(position), resize)).instances()
             found = Instances(target.boxes, target.labels, target.masks.float(), torch.ones(len(target)))
             predictions += detection_rows(found, position, size, split.size(position))
     metrics = score_split(dataset, "val", predictions, list(range(9)), ("bbox", "segm"), "hotcoco").as_json()

@@ -1,13 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torchvision.models.detection._utils import BoxCoder, Matcher
 from torchvision.models.detection.rpn import concat_box_prediction_layers
-from torchvision.ops import box_iou, roi_align
+from torchvision.ops import box_iou, nms, roi_align
 
 from detfit.models.rcnn import geometry, heads, pooling
+from detfit.models.rcnn.nms import survivors
 from detfit.models.rcnn.proposals import Proposals
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import Batch, Instances, Resize
+from detfit.structures import Batch, BatchTruth, ImageTruth, Instances, Resize
 from tests.helpers import tiny_model
 
 SMALL = Resize("longest", 64)
@@ -18,7 +21,7 @@ def random_boxes(count, seed):
     return torch.cat([corners[:, :2], corners[:, :2] + 1 + corners[:, 2:]], dim=1)
 
 
-def test_box_coding_and_matching_are_torchvisions():
+def test_box_coding_is_torchvisions():
     boxes, references = random_boxes(300, 0), random_boxes(300, 1)
     deltas = heads.BOX_CODER.encode(boxes, references)
     torch.testing.assert_close(deltas, BoxCoder((10, 10, 5, 5)).encode_single(boxes, references), atol=1e-3, rtol=1e-4)
@@ -28,45 +31,81 @@ def test_box_coding_and_matching_are_torchvisions():
         atol=1e-3,
         rtol=1e-4,
     )
-    expected = Matcher(0.7, 0.3, allow_low_quality_matches=True)(box_iou(boxes[:5], references))
-    matches = geometry.match(boxes[:5], references, 0.3, 0.7, rescue=True)
-    assert torch.equal(torch.where(matches.positive, matches.truth, torch.where(matches.negative, -1, -2)), expected)
+
+
+@pytest.mark.parametrize("pairs_at_once", [2**23, 600])
+def test_matching_a_padded_batch_is_torchvisions_for_each_image(pairs_at_once, monkeypatch):
+    monkeypatch.setattr(geometry, "_PAIRS_AT_ONCE", pairs_at_once)
+    truth, candidates = random_boxes(15, 0).view(3, 5, 4), random_boxes(300, 1)
+    truth[1, 2:] = truth[2] = 0
+    matches = geometry.match(truth, candidates[None], 0.3, 0.7, rescue=True)
+    found = torch.where(matches.positive, matches.truth, torch.where(matches.negative, -1, -2))
+    for image, count in enumerate([5, 2]):
+        expected = Matcher(0.7, 0.3, allow_low_quality_matches=True)(box_iou(truth[image, :count], candidates))
+        assert torch.equal(found[image], expected)
+    assert (found[2] == -1).all()
+
+
+@pytest.mark.parametrize("chain", [2, 24, 100, 300])
+def test_nms_of_a_batch_is_torchvisions_however_long_the_chains(chain):
+    """In a chain, each box overlaps only its neighbours by more than the threshold."""
+    in_a_row = torch.tensor([0.0, 0, 10, 10]) + 1.5 * torch.arange(chain)[:, None] * torch.tensor([1, 0, 1, 0])
+    groups = [torch.stack([in_a_row, random_boxes(chain, 0)]), random_boxes(2 * 23, 1).view(2, 23, 4) / 4 + 50]
+    found = survivors(groups, 0.7).split([chain, 23], dim=1)
+    for alive, boxes in zip([*found[0], *found[1]], [*groups[0], *groups[1]], strict=True):
+        assert alive.nonzero()[:, 0].tolist() == nms(boxes, -torch.arange(len(boxes)).float(), 0.7).tolist()
+    assert found[0][0].sum() == chain // 2
 
 
 def test_mask_targets_are_aligned_roi_align():
-    masks = (torch.rand(3, 210, 210) > 0.5).to(torch.uint8)
-    boxes, objects = random_boxes(9, 0), torch.arange(9) % 3
-    expected = roi_align(
-        masks[:, None].float(), torch.cat([objects[:, None], boxes], 1), 28, sampling_ratio=1, aligned=True
-    )
-    torch.testing.assert_close(pooling.mask_targets(masks, objects, boxes, 28), expected[:, 0], atol=1e-4, rtol=0)
+    masks = [(torch.rand(shape) > 0.5).to(torch.uint8) for shape in ((3, 210, 220), (2, 230, 205))]
+    images = [Instances(torch.zeros(len(own), 4), torch.zeros(len(own)), own) for own in masks]
+    truth = BatchTruth.of([ImageTruth.of(image, image.masks.shape[1:]) for image in images])
+    for image, own in enumerate(masks):
+        boxes = torch.cat([random_boxes(8, 0), torch.tensor([[0, 0, 5, 5], [200, 205, own.shape[2], own.shape[1]]])])
+        objects = torch.arange(10) % len(own)
+        regions = torch.cat([objects[:, None], boxes], 1)
+        expected = roi_align(own[:, None].float(), regions, 28, sampling_ratio=1, aligned=True)
+        found = pooling.mask_targets(truth, torch.full((10,), image), objects, boxes, 28)
+        torch.testing.assert_close(found, expected[:, 0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(("samples", "aligned"), [(1, True), (2, True), (2, False)])
-def test_pooling_on_a_cpu_has_torchvisions_values_and_gradients(samples, aligned, monkeypatch):
-    features = [torch.randn(2, 5, 256 // stride, 320 // stride, requires_grad=True) for stride in (4, 8, 16)]
+def test_pooling_has_torchvisions_values_and_gradients(samples, aligned, device, monkeypatch):
+    maps = [torch.randn(2, 5, 256 // n, 320 // n, requires_grad=True, device=device) for n in (4, 8, 16)]
     extremes = torch.tensor([[0, 0, 320, 256], [319, 255, 320, 256], [0, 0, 0.5, 0.5]])
-    boxes, upstream = [random_boxes(20, 0), extremes], torch.randn(23, 5, 7, 7)
+    boxes, images = torch.cat([random_boxes(20, 0), extremes]).to(device), torch.arange(23, device=device) // 15
+    upstream = torch.randn(23, 5, 7, 7, device=device)
 
     def pooled_with_gradients():
-        pooled = pooling.pool(features, (4, 8, 16), boxes, 7, samples, aligned)
-        return pooled, *torch.autograd.grad(pooled, features, upstream)
+        pooled = pooling.FeatureMaps(maps, (4, 8, 16)).pool(images, boxes, 7, samples, aligned)
+        return pooled, *torch.autograd.grad(pooled, maps, upstream)
 
     ours = pooled_with_gradients()
-    monkeypatch.setattr(torch.jit, "is_tracing", lambda: True)  # takes the path of GPUs and of the export
+    assert all(map(torch.equal, ours, pooled_with_gradients())), "deterministic without being asked"
+    monkeypatch.setattr(torch.jit, "is_tracing", lambda: True)  # the export uses torchvision's
     torch.testing.assert_close(ours, pooled_with_gradients(), atol=1e-4, rtol=1e-4)
 
 
 def test_sampling_is_uniform_and_indifferent_to_order():
-    identities = torch.arange(100)
+    identities, seeds = torch.arange(100).expand(2000, -1), torch.arange(2000) * 7919
     matches = geometry.Matches(identities, identities < 20, identities >= 30)
-    draws = torch.stack([geometry.sample(matches, identities, seed * 7919, 24, 0.25) for seed in range(2000)])
+    draws = geometry.sample(matches, identities, seeds, 24, 0.25).rows
     assert (draws[:, :6] < 20).all() and (draws[:, 6:] >= 30).all()
     shares = torch.bincount(draws.flatten()) / 2000
     torch.testing.assert_close(shares, torch.tensor([6 / 20] * 20 + [0] * 10 + [18 / 70] * 70), atol=0.05, rtol=0)
     order = torch.randperm(100)
-    shuffled = geometry.Matches(*(values[order] for values in matches))
-    assert torch.equal(order[geometry.sample(shuffled, order, 0, 24, 0.25)], draws[0])
+    shuffled = geometry.Matches(*(values[:, order] for values in matches))
+    assert torch.equal(order[geometry.sample(shuffled, identities[:, order], seeds, 24, 0.25).rows], draws)
+
+
+def test_negatives_fill_up_for_missing_positives_and_padding_for_the_rest():
+    identities = torch.arange(10).expand(3, -1)
+    positive, negative = identities < torch.tensor([[4], [1], [4]]), identities >= torch.tensor([[4], [2], [9]])
+    chosen = geometry.sample(geometry.Matches(identities, positive, negative), identities, torch.arange(3), 8, 0.25)
+    assert (chosen.positive.sum(dim=1).tolist(), chosen.real.sum(dim=1).tolist()) == ([2, 1, 2], [8, 8, 3])
+    assert (negative.gather(1, chosen.rows) | chosen.positive)[chosen.real].all()
 
 
 def test_a_small_box_far_right_survives_assignment_and_decoding_under_bf16(monkeypatch):
@@ -76,7 +115,7 @@ def test_a_small_box_far_right_survives_assignment_and_decoding_under_bf16(monke
     batch = Batch(torch.zeros(1, 3, 32, 1344, dtype=torch.uint8), [(32, 1344)], [target], [0], [0])
     model = tiny_model("model.masks=false", "model.proposals=5000", "model.anchor_scale=2.5")
     assigned = []
-    monkeypatch.setattr(model.roi_heads, "box_losses", lambda _, regions: assigned.extend(regions) or {})
+    monkeypatch.setattr(model.roi_heads, "box_losses", lambda _, regions: assigned.append(regions) or {})
     with torch.autocast("cpu", torch.bfloat16):
         model.losses(batch)
         anchors = model.features(model.pixel_norm(batch.images))[1].anchors
@@ -112,8 +151,8 @@ def test_any_batch_gives_the_same_keys_and_a_finite_gradient_everywhere(counts, 
 
 def test_an_object_without_a_mask_trains_the_boxes_only():
     batch = synthetic_batch([2], SMALL, 3, masks=True)
-    batch.targets[0].masks.zero_()
-    terms = tiny_model().train().losses(batch)
+    bare = [replace(target, masks=0 * target.masks) for target in batch.targets]
+    terms = tiny_model().train().losses(replace(batch, targets=bare))
     assert terms["mask"] == 0 < terms["rpn_box"]
 
 
@@ -126,7 +165,8 @@ def test_anchors_scored_from_patches_have_the_values_and_gradients_of_whole_maps
     features = [torch.randn(2, 16, *side, dtype=torch.float64, requires_grad=True) for side in sides]
     whole = concat_box_prediction_layers(*rpn.head(features))
     chosen = torch.randperm(len(whole[0]))
-    patchwise = rpn.score_chosen(features, chosen // (len(chosen) // 2), chosen % (len(chosen) // 2))
+    maps = pooling.FeatureMaps(features, [])
+    patchwise = rpn.score_chosen(maps, chosen // (len(chosen) // 2), chosen % (len(chosen) // 2))
 
     def with_gradients(logits, deltas):
         loss = (logits.sin() * chosen).mean() + deltas.cos().sum()
@@ -139,7 +179,9 @@ def test_anchors_scored_from_patches_have_the_values_and_gradients_of_whole_maps
 @pytest.mark.parametrize(("refine", "left"), [(False, 12), (True, 14)])
 def test_refining_moves_a_box_twice(refine, left, monkeypatch):
     model, box = tiny_model(f"model.refine_boxes={refine}").eval(), torch.tensor([[10.0, 10, 30, 30]])
-    monkeypatch.setattr(model.rpn, "propose", lambda *_: Proposals(box, torch.tensor([0])))
+    monkeypatch.setattr(
+        model.rpn, "propose", lambda *_: Proposals(box[None], torch.tensor([[0]]), torch.tensor([[True]]))
+    )
     predictor = model.roi_heads.box_predictor.requires_grad_(False)
     for parameter in predictor.parameters():
         parameter.zero_()

@@ -1,0 +1,95 @@
+"""What a step asks of a GPU, found out without one."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from detfit.models.profiling import count_operations
+from detfit.models.rcnn import geometry
+from detfit.models.synthetic import synthetic_batch
+from detfit.structures import Resize
+from tests.helpers import tiny_model
+
+SMALL = Resize("longest", 64)
+
+
+def counted_step(model, batch, device="cpu"):
+    with count_operations() as count:
+        terms = model.losses(batch.to(device))
+        sum(terms.values()).sum().backward()
+    return count, terms
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_more_images_take_no_more_operations_or_host_reads(device):
+    model, batches = tiny_model().to(device).train(), [synthetic_batch([3, 0] * n, SMALL, 3, True) for n in (1, 1, 4)]
+    _, two, eight = (counted_step(model, batch, device)[0] for batch in batches)  # the first moves the anchors
+    assert 500 < eight.operations <= 1.1 * two.operations
+    assert 0 < two.host_reads <= 4 and eight.host_reads <= 4
+
+
+@pytest.mark.parametrize(
+    ("work", "reads"),
+    [
+        (lambda values: values[values.argsort()].sum(), 0),
+        (lambda values: int(values.sum()), 1),
+        (lambda values: values[values > 0], 1),
+        (lambda values: values.nonzero().unique(), 2),
+        (lambda values: values.to("meta", non_blocking=True), 0),
+        (lambda values: values.to("meta"), 1),
+    ],
+)
+def test_the_counter_sees_each_kind_of_wait(work, reads):
+    with count_operations() as count:
+        work(torch.arange(3))
+    assert count.host_reads == reads
+
+
+class MadeUpValues(TorchDispatchMode):
+    """A fake tensor has no values, so this answers the host's questions."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten.nonzero.default:
+            return args[0].new_zeros((5, args[0].ndim), dtype=torch.long)
+        answers = {torch.ops.aten.equal.default: True, torch.ops.aten._local_scalar_dense.default: 5}
+        return answers.get(operation) or operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("counts", [[2, 0], [0, 0]])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_step_on_a_fake_gpu_keeps_every_tensor_there_and_never_waits_for_a_copy(counts, mixed):
+    model, batch = tiny_model().train(), synthetic_batch(counts, SMALL, 3, masks=True)
+    with FakeTensorMode(allow_non_fake_inputs=True), MadeUpValues(), torch.autocast("cuda", enabled=False):
+        torch.set_autocast_enabled("cuda", mixed)  # the context manager looks for a GPU first
+        model.to("cuda").losses(batch.to("cuda"))  # moves the anchors
+        with count_operations() as count:
+            terms = model.losses(batch.to("cuda"))
+        assert model.rpn.head([terms["box"].new_zeros(1, 16, 4, 4)])[0][0].dtype.itemsize == (2 if mixed else 4)
+    assert count.host_reads == 3
+    assert {(term.device.type, term.dtype) for term in terms.values()} == {("cuda", torch.float32)}
+
+
+def test_the_backward_pass_stays_on_its_device():
+    """Autograd asks the driver about a fake GPU, so here the other device is `meta`."""
+    model, batch = tiny_model().train(), synthetic_batch([2, 0], SMALL, 3, masks=True)
+    with FakeTensorMode(allow_non_fake_inputs=True), MadeUpValues():
+        counted_step(model.to("meta"), batch, "meta")
+    assert {parameter.grad.device.type for parameter in model.parameters()} == {"meta"}
+
+
+class LargestTensor(TorchDispatchMode):
+    most = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        self.most = max(self.most, *(tensor.nbytes for tensor in tree_leaves(result)))
+        return result
+
+
+def test_matching_2000_objects_takes_no_more_memory_than_a_few():
+    truth, anchors = torch.empty(1, 2000, 4, device="meta"), torch.empty(1, 260_000, 4, device="meta")
+    with LargestTensor() as largest:
+        geometry.match(truth, anchors, 0.3, 0.7, rescue=True)
+    assert 0 < largest.most <= 32 * 2**20  # all pairs at once would take 2 GB
