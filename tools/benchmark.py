@@ -4,11 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import annotations, growth, strategy, training, validation
+from benchmarks import annotations, feeding, growth, strategy, training, validation
 from benchmarks.measuring import Options
 
-WITH_DATASET = (training.throughput, training.ranks, training.time_to_ap, training.best_ap)
-GENERATED = (validation.validation, annotations.opening, annotations.sharing, growth.growth, strategy.safe_ddp)
+WITH_DATASET = (training.throughput, training.ranks, training.time_to_ap, training.best_ap, feeding.loading)
+GENERATED = (
+    feeding.operations,
+    validation.validation,
+    annotations.opening,
+    annotations.sharing,
+    growth.growth,
+    strategy.safe_ddp,
+)
 MEASURES = {measure.__name__: measure for measure in (*WITH_DATASET, *GENERATED)}
 
 
@@ -30,7 +37,7 @@ def main() -> None:
     if unknown := [name for name in names if name not in MEASURES]:
         parser.error(f"{unknown[0]} is not a measure. Choose from {', '.join(MEASURES)}.")
     if arguments["data"] is None and (needy := [name for name in names if MEASURES[name] in WITH_DATASET]):
-        parser.error(f"{needy[0]} trains on a dataset. Add --data DIR.")
+        parser.error(f"{needy[0]} needs a dataset. Add --data DIR.")
     with tempfile.TemporaryDirectory() as folder:
         options = Options(scratch=Path(folder), **arguments)
         for name in names:

@@ -25,11 +25,10 @@ def compile_layers(model: Detector, few_sizes: bool, exact: bool) -> None:
     if not fixed and not varying:
         raise UserError("compile=true, but this model has no backbone. Give it a `layers_to_compile` method.")
     torch.compiler.config.recompile_limit = _MOST_GRAPHS
-    compiled = partial(torch.compile, options={"deterministic": exact})
     for layer in fixed:
-        layer.forward = compiled(layer.forward, dynamic=False if few_sizes or exact else None)
+        layer.forward = torch.compile(layer.forward, dynamic=False if few_sizes or exact else None)
     for layer in () if exact else varying:
-        layer.forward = partial(_with_any_rows, compiled(layer.forward, dynamic=False))
+        layer.forward = partial(_with_any_rows, torch.compile(layer.forward, dynamic=False))
 
 
 @contextmanager

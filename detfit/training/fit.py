@@ -70,9 +70,9 @@ def fit(job: Job, context: RankContext) -> TrainResult:
         )
         if context.rank == 0:
             probe(model, config, resize, precision, context.device)
+        own = [instantiate_as(Callback, target) for target in config.callbacks.values() if target]
         if config.compile:
             compile_layers(model, config.size_buckets is not None, config.exact)
-        own = [instantiate_as(Callback, target) for target in config.callbacks.values() if target]
         trainer = Trainer(
             accelerator=context.device.type,
             strategy=ConnectedDDP(context),
