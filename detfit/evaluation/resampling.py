@@ -1,0 +1,78 @@
+"""How far AP moves with the luck of which images were chosen: a bootstrap over images.
+
+Detections are matched once. A resample only changes how often each image counts.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from detfit.evaluation.scoring import Truth, run_engine
+from detfit.structures import Row
+
+Interval = tuple[float, float]
+
+_RECALLS = np.linspace(0, 1, 101)
+_MANY_IMAGES = 500  # from here on the interval is narrow, and fewer resamples find it well enough
+_VALUES_AT_ONCE = 2**22
+
+
+class Difference(NamedTuple):
+    """One model's AP less another's, on the same images."""
+
+    value: float
+    interval: Interval | None
+
+    @property
+    def beyond_luck(self) -> bool:
+        return self.interval is not None and not self.interval[0] <= 0 <= self.interval[1]
+
+
+def draw_counts(images: int) -> np.ndarray:
+    """(resamples, images): how often each is drawn. Always the same, so that two models meet the same resamples."""
+    resamples = 1000 if images < _MANY_IMAGES else 200
+    return np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), resamples).astype(np.float32)
+
+
+def resampled_ap(
+    truth: Truth, predictions: Sequence[Row], kind: str, images: Sequence[int], counts: np.ndarray
+) -> np.ndarray:
+    """The AP for each row of `counts`, or NaN where it draws no object."""
+    one_range = {"areaRng": [[0, 1e10]], "areaRngLbl": ["all"], "maxDets": [truth.max_detections]}
+    columns, by_class = {image + 1: column for column, image in enumerate(images)}, defaultdict(list)
+    for found in filter(None, run_engine(truth, predictions, kind, images, "hotcoco", **one_range).evalImgs):
+        by_class[found["category_id"]].append(found)
+    total, classes = np.zeros(len(counts)), np.zeros(len(counts))
+    for matched in by_class.values():
+        own = counts[:, [columns[found["image_id"]] for found in matched]]
+        objects = own @ [len(found["gtIgnore"]) - sum(found["gtIgnore"]) for found in matched]
+        total += _class_ap(matched, own, objects.clip(min=1))
+        classes += objects > 0
+    return total / np.where(classes, classes, np.nan)
+
+
+def interval(resampled: np.ndarray) -> Interval | None:
+    """The middle 95%. None if there is no truth, or nothing to resample."""
+    values = resampled[~np.isnan(resampled)]
+    return tuple(np.percentile(values, [2.5, 97.5]).tolist()) if len(values) else None
+
+
+def _class_ap(matched: list[dict[str, Any]], counts: np.ndarray, objects: np.ndarray) -> np.ndarray:
+    """`matched` has the engine's record of each image, and `counts` a column for each."""
+    scores = np.concatenate([found["dtScores"] for found in matched])
+    order = np.argsort(-scores, kind="stable")
+    images = np.repeat(np.arange(len(matched)), [len(found["dtScores"]) for found in matched])[order]
+    hits, ignored = (
+        np.hstack([np.array(found[key], bool) for found in matched])[:, order] for key in ("dtMatches", "dtIgnore")
+    )
+    total, at_once = np.zeros(len(counts)), max(1, _VALUES_AT_ONCE // max(1, len(scores)))
+    for some in (slice(first, first + at_once) for first in range(0, len(counts), at_once)):
+        weights = counts[some][:, images]
+        for hit, counted in zip(hits & ~ignored, ~ignored, strict=True):  # at each IoU threshold
+            right, taken = weights[:, hit].cumsum(axis=1), (weights * counted).cumsum(axis=1)[:, hit]
+            precision = np.maximum.accumulate((right / taken.clip(min=1))[:, ::-1], axis=1)[:, ::-1]
+            recalls_reached = _RECALLS.searchsorted(right / objects[some, None], side="right")
+            total[some] += (precision * np.diff(recalls_reached, axis=1, prepend=0)).sum(axis=1)
+    return total / (len(_RECALLS) * len(hits))

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from detfit.evaluation import resampling
+from detfit.evaluation.scoring import Truth, score
+
+
+def boxes(random, images, quality):
+    """Two common classes and a rare one, with crowds, misses, false alarms and empty images."""
+    truth, found = [], []
+    for image in range(images):
+        for number in range(random.integers(5)):
+            box, label = [30.0 * number, 5, 20, 20], int(random.choice(3, p=[0.6, 0.35, 0.05]))
+            row = {"image_id": image, "category_id": label}
+            truth.append(row | {"bbox": box, "area": 400, "iscrowd": int(random.random() < 0.1)})
+            for _ in range(random.integers(3)):
+                found.append(
+                    row | {"bbox": (box + random.normal(0, 1 / quality, 4)).tolist(), "score": random.random()}
+                )
+    return Truth(["a", "b", "rare"], [(100, 200)] * images, truth, 100), found
+
+
+@pytest.mark.parametrize("values_at_once", [2**22, 100])
+def test_a_resample_has_the_ap_that_pycocotools_gives_for_copies_of_its_images(values_at_once, monkeypatch):
+    monkeypatch.setattr(resampling, "_VALUES_AT_ONCE", values_at_once)
+    truth, found = boxes(np.random.default_rng(0), 14, quality=0.7)
+    images = list(range(1, 14))
+    counts = np.vstack([np.ones(13), resampling.draw_counts(13)[:6]])
+    for own, ap in zip(counts, resampling.resampled_ap(truth, found, "bbox", images, counts), strict=True):
+        drawn = np.repeat(images, own.astype(int))
+        rows, copies = (
+            [row | {"image_id": copy} for copy, image in enumerate(drawn) for row in given if row["image_id"] == image]
+            for given in (truth.rows, found)
+        )
+        expected = score(Truth(truth.classes, truth.sizes, rows, 100), copies, "bbox", range(13), "pycocotools")
+        assert 0.1 < ap == pytest.approx(expected.metrics["ap"], abs=1e-6)
+
+
+def test_the_interval_narrows_with_the_root_of_the_images():
+    def width(images):
+        truth, found = boxes(np.random.default_rng(images), images, quality=0.7)
+        values = resampling.resampled_ap(truth, found, "bbox", range(images), resampling.draw_counts(images))
+        low, high = resampling.interval(values)
+        assert low < score(truth, found, "bbox", range(images), "hotcoco").metrics["ap"] < high
+        return high - low
+
+    assert 2 < width(60) / width(540) < 4.5
+
+
+def test_without_truth_there_is_no_interval_and_without_detections_it_is_zero():
+    truth, found = boxes(np.random.default_rng(0), 8, quality=1)
+    counts, empty = resampling.draw_counts(8), Truth(truth.classes, truth.sizes, [], 100)
+    assert resampling.interval(resampling.resampled_ap(empty, found, "bbox", range(8), counts)) is None
+    assert resampling.interval(resampling.resampled_ap(truth, [], "bbox", range(8), counts)) == (0, 0)
