@@ -22,10 +22,10 @@ NO_TIMEOUT = timedelta(days=20)
 _activity = Activity()  # like torch's default group, one for the process
 
 
-def connect(store: dist.Store, rank: int, ranks: int, device: torch.device) -> None:
-    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-    if device_id is not None:
+def connect(store: dist.Store, rank: int, ranks: int, device: torch.device, backend: str) -> None:
+    if device.type == "cuda":
         torch.cuda.set_device(device)
+    device_id = device if backend == "nccl" else None
     with counted():
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=ranks, timeout=NO_TIMEOUT, device_id=device_id

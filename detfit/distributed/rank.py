@@ -52,7 +52,7 @@ def connected(context: RankContext, store: dist.Store) -> Iterator[None]:
     with signals.noticed_by(request_stop):
         signals.unblock()
         collectives.count_in(activity)
-        collectives.connect(dist.PrefixStore("group", store), rank, ranks, context.device)
+        collectives.connect(dist.PrefixStore("group", store), rank, ranks, context.device, context.topology.backend)
         try:
             yield
         except StoppedError:  # raised by all ranks together

@@ -30,6 +30,15 @@ class Topology:
     gpus: tuple[int, ...]  # this node's, by local rank; empty on a CPU
     launcher: Launcher | None = None
 
+    @property
+    def backend(self) -> str:
+        """NCCL refuses two ranks on one GPU."""
+        return "nccl" if self.gpus and len(set(self.gpus)) == len(self.gpus) else "gloo"
+
+    @property
+    def is_slurm(self) -> bool:
+        return self.launcher is not None and self.launcher.name == "SLURM"
+
 
 def find_topology(config: Trainer) -> Topology:
     """Never lets a launcher's processes train apart from each other, or a rank wait for one that was not started."""
