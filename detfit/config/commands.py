@@ -40,6 +40,9 @@ COMMANDS = {
         ("run_dir", "checkpoint", "source", "threshold"),
     ),
     "export": Command("export", ("checkpoint=CKPT output=MODEL.onnx",), ("checkpoint", "output")),
+    "doctor": Command(
+        "doctor", ("[trainer.devices=4] [output=FILE.json] [--only CHECK,...]",), ("run_dir", "output"), has_ranks=True
+    ),
 }
 
 

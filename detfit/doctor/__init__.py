@@ -1,0 +1,1 @@
+"""Proves the guarantees on the user's own devices. The tests compare runs with the same code."""

@@ -1,0 +1,150 @@
+"""Running each trial in fresh processes, so that a crash or a hang ends only that trial.
+
+The process that the user or a launcher started is never a rank, and never touches a GPU. For each trial it forks a
+child, which starts the ranks or, under torchrun or SLURM, becomes one. There, rank 0's process leads: it sends each
+trial to the others through the launcher's store, which works even where no collective does.
+"""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from detfit.distributed import signals
+from detfit.distributed.external import meet
+from detfit.distributed.topology import Topology
+from detfit.errors import DetfitError, first_line
+
+_GRACE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Trial:
+    work: Callable[[Topology], Any]
+    env: dict[str, str]
+    seconds: float  # after which it is killed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one child. A failure is at the end of the output, after `error: `."""
+
+    succeeded: bool
+    output: str
+    value: Any = None
+
+
+class Supervisor:
+    def __init__(self, topology: Topology, arrival_seconds: float) -> None:
+        self._topology, self._orders = topology, count()
+        self._store = topology.launcher and meet(topology.launcher, topology.ranks, arrival_seconds)[0]
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+
+    def run(self, trial: Trial, topology: Topology) -> list[Outcome]:
+        """The outcome of each process that takes part: all of the launcher's, if `topology` has one, or only this."""
+        # The others hear of every trial, so they know how long to wait for the next.
+        number = self._send((trial, topology.launcher is not None))
+        deadline = time.monotonic() + trial.seconds + _GRACE_SECONDS
+        return [self._in_child(trial, topology), *(self._answers(number, deadline) if topology.launcher else [])]
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """When this ends, the other processes end with the same exit code."""
+        code = 0
+        try:
+            yield
+        except BaseException as error:
+            code = getattr(error, "exit_code", 1)
+            raise
+        finally:  # the store may end with this process, so the others have to read first
+            self._answers(self._send(code), time.monotonic() + _GRACE_SECONDS)
+
+    def follow(self, seconds: float) -> int:
+        """Take part in rank 0's trials, and return its exit code. `seconds` is how long it may take between two."""
+        store, launcher, longest = self._store, self._topology.launcher, 0.0
+        assert store is not None and launcher is not None
+        while True:
+            number = next(self._orders)
+            try:
+                store.wait([f"order/{number}"], timedelta(seconds=longest + seconds))
+                order = pickle.loads(store.get(f"order/{number}"))
+                if isinstance(order, int):
+                    store.set(f"answer/{number}/{launcher.rank}", pickle.dumps(None))
+                    return order
+                trial, everywhere = order
+                longest = trial.seconds + _GRACE_SECONDS
+                if everywhere:
+                    store.set(f"answer/{number}/{launcher.rank}", pickle.dumps(self._in_child(trial, self._topology)))
+            except dist.DistError as error:
+                raise DetfitError(f"Rank {launcher.rank} lost rank 0: {first_line(error)}. See its output.") from None
+
+    def _send(self, order: tuple[Trial, bool] | int) -> int:
+        number = next(self._orders)
+        if self._store is not None:
+            self._store.set(f"order/{number}", pickle.dumps(order))
+        return number
+
+    def _answers(self, number: int, deadline: float) -> list[Outcome]:
+        if (store := self._store) is None:
+            return []
+        keys = {rank: f"answer/{number}/{rank}" for rank in range(1, self._topology.ranks)}
+        while not store.check(list(keys.values())) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        silent = "error: Rank {} does not answer. Its process or its node has died or frozen."
+        return [
+            pickle.loads(store.get(key)) if store.check([key]) else Outcome(False, silent.format(rank))
+            for rank, key in keys.items()
+        ]
+
+    def _in_child(self, trial: Trial, topology: Topology) -> Outcome:
+        processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        with tempfile.NamedTemporaryFile() as log, tempfile.NamedTemporaryFile() as result:
+            arguments = (trial, topology, Path(log.name), Path(result.name), os.getpid(), self._threads)
+            child = processes.Process(target=_child_main, args=arguments)
+            child.start()
+            child.join(trial.seconds)
+            code = child.exitcode
+            child.kill()  # its ranks and their workers die with it
+            child.join(_GRACE_SECONDS)
+            output = log.read().decode(errors="replace")
+            if code == 0:
+                return Outcome(True, output, pickle.load(result))
+        if code is None:
+            output += f"\nerror: The trial was still running after {trial.seconds:g} s, and was killed."
+        elif "\nerror: " not in f"\n{output}":
+            output += f"\nerror: The trial's process ended with code {code}, and did not say why."
+        return Outcome(False, output)
+
+
+def _child_main(trial: Trial, topology: Topology, log: Path, result: Path, parent_pid: int, threads: int) -> None:
+    signals.die_with(parent_pid)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    # As with torchrun's agent, the store is already there, and rank 0 must not open another on its port.
+    os.environ.update(trial.env, TORCHELASTIC_USE_AGENT_STORE="True")
+    torch.set_num_threads(threads)
+    code = 0
+    try:
+        result.write_bytes(pickle.dumps(trial.work(topology)))
+    except Exception as error:
+        message = error if isinstance(error, DetfitError) else traceback.format_exc()
+        os.write(descriptor, f"\nerror: {message}\n".encode(errors="replace"))
+        code = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # an ordinary exit would wait for half-finished collectives
