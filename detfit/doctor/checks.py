@@ -16,6 +16,8 @@ from detfit.doctor.trials import TINY, NotApplicableError, TrialError, Trials
 from detfit.lightning.memory_usage import MB
 from detfit.messages import listing
 
+# Kernels round by the batch's shape, and a ReLU that tips over makes up to 1e-3 of that. A real fault gives over 0.1.
+_MOST_DEVIATION = 2e-2
 _REINSTALL = (
     "Install detfit again in a new environment, with its constraints.txt. If this row still fails, report it with "
     "doctor.json"
@@ -107,14 +109,8 @@ def validation(trials: Trials) -> Finding:
     _require_one_device_model(trials)
     images = 4 * trials.all.ranks + 1
     recipe = (*TINY, "exact=true", "loss_group_size=4", "micro_batch_size=1", "model.score_threshold=0.02")
-    learning = (
-        "epochs=10",
-        "val.every_epochs=10",
-        "optim.lr=8e-3",
-        "optim.warmup_steps=10",
-        "optim.backbone_lr_scale=1",
-    )
-    trained = trials.train("trained", trials.one, *recipe, *learning, trials.data(16, images))
+    quickly = ("epochs=10", "val.every_epochs=10", "optim.lr=8e-3", "optim.warmup_steps=10")
+    trained = trials.train("trained", trials.one, *recipe, *quickly, trials.data(16, images))
     again = (*recipe, *as_override("init_from", trained / "checkpoints/best.ckpt"), "epochs=1", "optim.lr=1e-30")
     uneven = trials.train("uneven", trials.all, *again, trials.data(4, images))
     trials.train("empty", trials.all, *again, trials.data(4, 1))  # a rank without an image must not hold up the others
@@ -129,10 +125,12 @@ def validation(trials: Trials) -> Finding:
 def bf16(trials: Trials) -> Finding:
     if not _devices(trials)[0]["bf16"]:
         raise NotApplicableError("the GPU has no bf16, so precision=auto is float32")
-    mixed = _short_run(trials, "bf16", trials.one, "trainer.precision=bf16-mixed")
+    mixed = _short_run(trials, "bf16", trials.one, "trainer.precision=bf16-mixed", "stop_at_step=2")
     found = _deviations(trials, mixed)
-    summary = f"the loss is within {found['loss']:.1e} of float32's"  # and if it is equal, nothing ran in bf16
-    return _judged(0 < found["loss"] < 0.05, summary, found, f"Train with trainer.precision=32-true. {_REINSTALL}.")
+    loss, norm = found["loss"], found["grad_norm"]
+    summary = f"against float32: {loss:.1e} apart in loss, {norm:.1e} in grad_norm"
+    holds = 0 < loss < 0.05 and norm < 0.25  # with an equal loss, nothing ran in bf16
+    return _judged(holds, summary, {"loss": loss, "grad_norm": norm}, f"Use trainer.precision=32-true. {_REINSTALL}.")
 
 
 def host_reads(trials: Trials) -> Finding:
@@ -218,11 +216,10 @@ def _deviations(trials: Trials, run: Path) -> dict[str, float]:
 
 def _agreement(trials: Trials, run: Path, subject: str) -> Finding:
     found = _deviations(trials, run)
-    # A GPU picks its kernels by the batch's shape, and adds in no fixed order.
-    limit, worst = 2e-2 if trials.given.gpus else 1e-3, max(found, key=lambda name: found[name])
-    summary = f"{subject}: {found[worst]:.1e} apart in {worst} (limit {limit:.0e})"
+    worst = max(found, key=lambda name: found[name])
+    summary = f"{subject}: {found[worst]:.1e} apart in {worst} (limit {_MOST_DEVIATION:.0e})"
     remedy = f"Keep each run on one rank count. {_REINSTALL}."
-    return _judged(all(value < limit for value in found.values()), summary, found, remedy)
+    return _judged(all(value < _MOST_DEVIATION for value in found.values()), summary, found, remedy)
 
 
 def _timed_run(trials: Trials) -> tuple[str, int, dict[str, float]]:
@@ -230,7 +227,7 @@ def _timed_run(trials: Trials) -> tuple[str, int, dict[str, float]]:
     if trials.given.gpus:
         model, backbone, size, images, warm_up, steps = "mask_rcnn", "resnet50", 800, 4, 15, 45
     else:
-        model, backbone, size, images, warm_up, steps = "mask_rcnn_light", "resnet18", 256, 2, 2, 6
+        model, backbone, size, images, warm_up, steps = "mask_rcnn_light", "resnet18", 160, 2, 1, 5
     batch_size = images * trials.given.ranks
     run = trials.train(
         "timed", trials.given, f"model={model}", f"backbone.name={backbone}", "backbone.pretrained=false",

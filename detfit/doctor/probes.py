@@ -73,8 +73,9 @@ def count_in_a_pass(config: Config, topology: Topology) -> dict[str, int]:
     device, spec = RankContext(topology, 0, 0, 0).device, ModelSpec(["shape"], [0], max_detections=100)
     model = build_detector(config, spec).to(device).train()
     batch = synthetic_batch([2, 0, 3, 1], resize_for(config, spec, model.pad_multiple), 1, masks=True).to(device)
-    with count_operations() as counts:
-        torch.stack([term.sum() for term in model.losses(batch).values()]).sum().backward()
+    for _ in range(2):  # the first fills the caches
+        with count_operations() as counts:
+            torch.stack([term.sum() for term in model.losses(batch).values()]).sum().backward()
     return {"host_reads": counts.host_reads, "operations": counts.operations}
 
 
