@@ -1,11 +1,11 @@
-# A CUDA training image. PyPI's torch brings the CUDA libraries; the host provides the driver.
+# A CUDA training image. PyPI's torch brings the CUDA libraries; the host provides the driver, 580 or later.
 FROM nvidia/cuda:13.0.1-base-ubuntu24.04
 
-# gcc and Python's headers are for the kernels that torch compiles under exact=true.
+# The compilers and Python's headers are for the kernels that torch compiles.
 # Ubuntu removes superseded package versions, so pinning them would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends fonts-dejavu-core gcc python3 python3-dev python3-venv \
+    && apt-get install -y --no-install-recommends fonts-dejavu-core g++ gcc python3 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv \
     && useradd --create-home --uid 10001 detfit
@@ -17,7 +17,7 @@ RUN pip install --no-cache-dir -r constraints.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY detfit detfit
-RUN pip install --no-cache-dir -c constraints.txt .
+RUN pip install --no-cache-dir -c constraints.txt ".[transformers,onnx,mlflow,wandb]"
 
 USER 10001
 WORKDIR /home/detfit

@@ -12,7 +12,9 @@
 #SBATCH --open-mode=append
 set -u
 
-srun --kill-on-bad-exit=1 python -m detfit train +experiment=coco_seg model=mask_rcnn optim=adamw batch_size=16 \
+# Some versions of srun do not inherit --cpus-per-task.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 \
+  python -m detfit train +experiment=coco_seg model=mask_rcnn optim=adamw batch_size=16 \
   "data.root=$1" "run_dir=$2" resume=auto
 status=$?
 
