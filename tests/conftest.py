@@ -13,16 +13,19 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="skip the tests that are slow or start a process")
+    parser.addoption("--spawn", action="store_true", help="start all ranks afresh, as on a GPU; this is much slower")
 
 
 def pytest_configure(config):
+    Command.always_spawn = config.getoption("spawn")
     if config.getoption("fast"):
         Command.__init__ = lambda *_, **__: pytest.skip("starts a process")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.device_count():
-        pytest.skip("needs a GPU")
+    gpus = max((marker.kwargs.get("gpus", 1) for marker in item.iter_markers("cuda")), default=0)
+    if gpus and gpus > torch.cuda.device_count():
+        pytest.skip("needs a GPU" if gpus == 1 else f"needs {gpus} GPUs")
     if item.get_closest_marker("slow") and item.config.getoption("fast"):
         pytest.skip("slow")
 

@@ -91,6 +91,14 @@ class Trouble(Callback):
     def _hang(self) -> None:
         time.sleep(600)
 
+    def _spin(self) -> None:
+        while True:
+            pass
+
+    def _hang_gpu(self) -> None:
+        torch.cuda._sleep(10**12)  # clock cycles
+        torch.cuda.synchronize()
+
     def _freeze(self) -> None:
         os.kill(os.getpid(), signal.SIGSTOP)
 
@@ -135,6 +143,31 @@ class SlowScoring(Callback):
             return score(*arguments)
 
         validation.score = slow_score
+
+
+class DeafToPeers(Callback):
+    """As on NCCL, a rank whose peer is gone stays in its backward pass. On gloo it gets an error."""
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        backward = trainer.strategy.backward
+
+        def waiting(*arguments: Any, **options: Any) -> Any:
+            try:
+                return backward(*arguments, **options)
+            except RuntimeError:
+                time.sleep(600)
+
+        trainer.strategy.backward = waiting
+
+
+class ShowSetting(Callback):
+    """Prints how each rank is connected, and the mode that it validates in."""
+
+    def on_validation_batch_start(self, trainer: Trainer, module: Any, item: Any, number: int) -> None:
+        if number == 0:
+            mode = "inference mode" if torch.is_inference_mode_enabled() else "no_grad"
+            how = f"{multiprocessing.current_process()._start_method}, {torch.distributed.get_backend()}"
+            print(f"rank {_rank()} of {trainer.world_size} on {module.device}: {how}, {mode}\n", end="", flush=True)
 
 
 class Leak(Callback):

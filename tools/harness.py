@@ -56,8 +56,10 @@ class Command:
     """A running command, in a process group of its own. Leaving the `with` block kills whatever is left of it.
 
     As in an ordinary shell, no variable sets a thread count. `threads` stands in for the machine's cores. `main` is
-    the function that gets the arguments.
+    the function that gets the arguments. With `spawn`, ranks start afresh as they do on a GPU, and are not forked.
     """
+
+    always_spawn = False
 
     def __init__(
         self,
@@ -66,12 +68,12 @@ class Command:
         cwd: Path | None = None,
         threads: int = 1,
         main: str = "detfit.cli:main",
+        spawn: bool = False,
     ) -> None:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115 (closed by __exit__)
         environment = {"CUDA_VISIBLE_DEVICES": "", **bare_environment(), **(env or {})}
-        self._process = _server.Process(
-            target=_main, args=([str(a) for a in arguments], environment, self._log.name, cwd, threads, main)
-        )
+        options = environment, self._log.name, cwd, threads, main, spawn or self.always_spawn
+        self._process = _server.Process(target=_main, args=([str(a) for a in arguments], *options))
         self._process.start()
         self._started = time.monotonic()
         self.pid: int = self._process.pid
@@ -148,17 +150,41 @@ def free_port() -> int:
 
 
 def srun(
-    *tasks: Sequence[object], count: int | None = None, cwds: Sequence[Path] = (), **options: Any
+    *tasks: Sequence[object],
+    count: int | None = None,
+    cwds: Sequence[Path] = (),
+    one_node: bool = False,
+    **options: Any,
 ) -> list[Outcome]:
-    """Runs each task's arguments on a "node" of its own, with the environment that srun would give it."""
+    """Runs each task's arguments on a "node" of its own, or all on one, with the variables that srun would set."""
     size = str(count or len(tasks))
     job = {"SLURM_NTASKS": size, "SLURM_NNODES": size, "SLURM_LOCALID": "0", "SLURM_NODELIST": "127.0.0.1"}
-    job |= {"SLURM_NTASKS_PER_NODE": "1", "SLURM_JOB_ID": "1", "MASTER_PORT": str(free_port())}
+    job |= {
+        "SLURM_NTASKS_PER_NODE": "1",
+        "SLURM_STEP_NUM_TASKS": size,
+        "SLURM_JOB_ID": "1",
+        "MASTER_PORT": str(free_port()),
+    }
     job |= {"GLOO_SOCKET_IFNAME": "lo"} | options.pop("env", {})
+    job |= {"SLURM_NNODES": "1", "SLURM_NTASKS_PER_NODE": size} if one_node else {}
+    position = "SLURM_LOCALID" if one_node else "SLURM_NODEID"
+    places = [job | {"SLURM_PROCID": str(number), position: str(number)} for number in range(len(tasks))]
+    return _side_by_side(tasks, places, cwds, **options)
+
+
+def pods(*tasks: Sequence[object], **options: Any) -> list[Outcome]:
+    """Runs each task's arguments with the environment that Kubeflow would give a pod."""
+    job = {"WORLD_SIZE": str(len(tasks)), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= {"GLOO_SOCKET_IFNAME": "lo"} | options.pop("env", {})
+    return _side_by_side(tasks, [job | {"RANK": str(number)} for number in range(len(tasks))], (), **options)
+
+
+def _side_by_side(
+    tasks: Sequence[Sequence[object]], environments: Sequence[Mapping[str, str]], cwds: Sequence[Path], **options: Any
+) -> list[Outcome]:
     with ExitStack() as running:
         commands = []
-        for number, task in enumerate(tasks):
-            env = job | {"SLURM_PROCID": str(number), "SLURM_NODEID": str(number)}
+        for number, (task, env) in enumerate(zip(tasks, environments, strict=True)):
             commands.append(
                 running.enter_context(Command(*task, cwd=cwds[number] if cwds else None, env=env, **options))
             )
@@ -185,7 +211,7 @@ def rows(run_dir: Path, name: str = "metrics.jsonl") -> list[dict[str, Any]]:
 def checkpoint(run_dir: Path, name: str = "last.ckpt") -> dict[str, Any]:
     import torch
 
-    return torch.load(run_dir / "checkpoints" / name, weights_only=True)
+    return torch.load(run_dir / "checkpoints" / name, map_location="cpu", weights_only=True)
 
 
 def distance(first: Mapping[str, Any], second: Mapping[str, Any]) -> float:
@@ -219,9 +245,11 @@ def _agent(arguments: list[str]) -> None:
 
 
 def _main(
-    arguments: list[str], environment: dict[str, str], log: str, cwd: Path | None, threads: int, main: str
+    arguments: list[str], environment: dict[str, str], log: str, cwd: Path | None, threads: int, main: str, spawn: bool
 ) -> None:
     import torch
+
+    from detfit.distributed import launch
 
     os.setsid()
     os.environ.clear()
@@ -231,4 +259,6 @@ def _main(
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     torch.set_num_threads(threads)
+    if spawn:
+        launch.allow_fork = lambda: None
     pkgutil.resolve_name(main)(arguments)

@@ -169,6 +169,13 @@ MUTATIONS = {
         "no_silent_hang",
         "stuck_rank and step",
     ),
+    "a busy wait in a save counts as work": (
+        "training/tracking/checkpointer.py",
+        "writing=True",
+        "long_call=True",
+        "no_silent_hang",
+        "busy_wait",
+    ),
     "memory trend not followed": (
         "lightning/memory.py",
         "self._trends[name].add(now, value)",

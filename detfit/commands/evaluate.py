@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from detfit.config.compose import Request
 from detfit.config.schema import Config
 from detfit.data.coco_json import read_results, with_user_ids
@@ -30,6 +32,7 @@ from detfit.report.findings import findings
 from detfit.report.page import never_fatal, write_page
 from detfit.runs.folder import output_folder
 from detfit.storage import write_json
+from detfit.training.setup.checks import check_shared_memory
 from detfit.training.setup.joining import require_same_request
 
 _OUTPUTS = ("metrics.json", "predictions.json")
@@ -73,19 +76,19 @@ def _evaluate_results(config: Config, annotations: Path, predictions: Path) -> d
 def _evaluate_model(request: Request) -> dict[str, Any]:
     config = request.config
     topology = find_topology(config.trainer)
-    if topology.launcher is None:
+    if topology.launcher is not None:
+        return run_as_rank(partial(_join_and_score, request), topology, config.guards.hang_seconds)
+    task = _plan(request)
+    with output_folder(config.run_dir, "eval", _OUTPUTS) as folder:
+        return launch(partial(_predict_and_score, task, folder), topology, task.model.config.guards.hang_seconds)
+
+
+def _join_and_score(request: Request, context: RankContext, _: object) -> dict[str, Any]:
+    require_same_request(request)
+    with context.activity.during("set-up", long_call=True):
         task = _plan(request)
-        with output_folder(config.run_dir, "eval", _OUTPUTS) as folder:
-            return launch(partial(_predict_and_score, task, folder), topology, task.model.config.guards.hang_seconds)
-
-    def as_rank(context: RankContext, _: object) -> dict[str, Any]:
-        require_same_request(request)
-        with context.activity.during("set-up", long_call=True):
-            task = _plan(request)
-        with output_folder(config.run_dir, "eval", _OUTPUTS) if context.rank == 0 else nullcontext() as folder:
-            return _predict_and_score(task, folder, context)
-
-    return run_as_rank(as_rank, topology, config.guards.hang_seconds)
+    with output_folder(request.config.run_dir, "eval", _OUTPUTS) if context.rank == 0 else nullcontext() as folder:
+        return _predict_and_score(task, folder, context)
 
 
 def _plan(request: Request) -> _Task:
@@ -129,8 +132,10 @@ def _predict_and_score(task: _Task, folder: Path | None, context: RankContext) -
         model = task.model.build().to(context.device)
     precision = resolve_precision(config, context.device.type == "cuda")
     resize = resize_for(config, spec, model.pad_multiple)
+    split = task.dataset.splits[task.split]
+    check_shared_memory(split, resize, None, config.micro_batch_size, config.data.workers, context.topology)
     validation = Validation(task.dataset, task.split, spec.classes, resize, config, context)
-    with progress_bar("eval", len(validation), "batch", shown=context.rank == 0) as bar:
+    with progress_bar("eval", len(validation), "batch", shown=context.rank == 0) as bar, torch.inference_mode():
         for item in validation:
             validation.add(item, detect(model, item, precision, context.device))
             bar.update()
@@ -140,7 +145,7 @@ def _predict_and_score(task: _Task, folder: Path | None, context: RankContext) -
     content = None
     if evaluation is not None and folder is not None:
         with context.activity.during("saving", long_call=True):
-            rows = with_user_ids(evaluation.predictions, task.dataset.splits[task.split])
+            rows = with_user_ids(evaluation.predictions, split)
             write_json(folder / "predictions.json", rows, indent=None)
             content = _write(evaluation, task.dataset, task.split, folder, config.checkpoint or "a pretrained model")
     return collectives.broadcast(content)

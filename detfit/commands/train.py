@@ -4,16 +4,19 @@ from contextlib import ExitStack
 from functools import partial
 
 from detfit.config.compose import Request
+from detfit.data.plan import Sharding
 from detfit.distributed.external import run_as_rank
 from detfit.distributed.launch import launch
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import find_topology
 from detfit.distributed.watchdog import Watchdog
 from detfit.messages import logger
+from detfit.models.build import resize_for
 from detfit.models.precision import limit_kernel_caches
 from detfit.runs.folder import how_to_resume
 from detfit.runs.state import TrainResult
 from detfit.training.fit import fit
+from detfit.training.setup.checks import check_shared_memory
 from detfit.training.setup.job import Job
 from detfit.training.setup.joining import require_same_request, share_job
 from detfit.training.setup.prepare import prepare
@@ -22,23 +25,27 @@ from detfit.training.setup.prepare import prepare
 def run(request: Request) -> TrainResult:
     limit_kernel_caches()
     topology = find_topology(request.config.trainer)
+    if topology.launcher is not None:
+        return run_as_rank(partial(_join_and_fit, request), topology, request.config.guards.hang_seconds)
     with ExitStack() as held:
-        if topology.launcher is None:
-            job = prepare(request, topology, held)
-            return launch(partial(_fit, job), topology, job.config.guards.hang_seconds) if isinstance(job, Job) else job
+        job = prepare(request, topology, held)
+        return launch(partial(_fit, job), topology, job.config.guards.hang_seconds) if isinstance(job, Job) else job
 
-        def as_rank(context: RankContext, watchdog: Watchdog) -> TrainResult:
-            require_same_request(request)
-            job = share_job(partial(prepare, request, topology, held), context.activity)
-            if not isinstance(job, Job):
-                return job
-            watchdog.limit = job.config.guards.hang_seconds  # a resume inherits it
-            return _fit(job, context)
 
-        return run_as_rank(as_rank, topology, request.config.guards.hang_seconds)
+def _join_and_fit(request: Request, context: RankContext, watchdog: Watchdog) -> TrainResult:
+    require_same_request(request)
+    with ExitStack() as held:
+        job = share_job(partial(prepare, request, context.topology, held), context.activity)
+        if not isinstance(job, Job):
+            return job
+        watchdog.limit = job.config.guards.hang_seconds  # a resume inherits it
+        return _fit(job, context)
 
 
 def _fit(job: Job, context: RankContext) -> TrainResult:
+    config, topology, split = job.config, context.topology, job.dataset.splits["train"]
+    images = Sharding.of(config, topology.ranks).images_by_rank(config.batch_size)[0]
+    check_shared_memory(split, resize_for(config, job.spec), config.augment.crop, images, config.data.workers, topology)
     result = fit(job, context)
     if not result.finished:
         logger.info(how_to_resume(result.run_dir, result.step))

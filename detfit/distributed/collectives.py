@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from detfit.distributed.activity import Activity
+from detfit.distributed.network import GLOO_INTERFACE
+from detfit.errors import DetfitError, first_line
 
 T = TypeVar("T")
 
@@ -27,9 +29,10 @@ def connect(store: dist.Store, rank: int, ranks: int, device: torch.device, back
         torch.cuda.set_device(device)
     device_id = device if backend == "nccl" else None
     with counted():
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=ranks, timeout=NO_TIMEOUT, device_id=device_id
-        )
+        with _connecting_gloo() if backend == "gloo" else nullcontext():
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=ranks, timeout=NO_TIMEOUT, device_id=device_id
+            )
         _cpu_group(dist.group.WORLD)
 
 
@@ -129,4 +132,18 @@ def broadcast(value: T | None) -> T:
 @cache
 def _cpu_group(world: Any) -> Any:
     """Objects and flags travel over gloo, where a large gather takes no GPU memory and a read waits for no kernel."""
-    return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+    if "gloo" in dist.get_backend(world):
+        return world
+    with _connecting_gloo():
+        return dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+
+
+@contextmanager
+def _connecting_gloo() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise DetfitError(
+            f"The ranks could not connect over gloo: {first_line(error)}. Set {GLOO_INTERFACE} on each node to the "
+            "interface that reaches the others."
+        ) from None

@@ -1,45 +1,91 @@
-"""Running as one rank of a job that torchrun or SLURM started. With no launcher of ours, the ranks keep watch."""
+"""Running as one rank of a job that torchrun, SLURM or Kubeflow started. With no launcher of ours, ranks keep watch."""
 
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from detfit.distributed import signals
 from detfit.distributed.collectives import NO_TIMEOUT
 from detfit.distributed.failures import claim_failure, end_hung_job, recorded_failure
-from detfit.distributed.launch import threads_for_each
+from detfit.distributed.launch import starting_processes, threads_for_each
+from detfit.distributed.lifelines import Lifelines, another_rank_failed
+from detfit.distributed.network import choose_gloo_interface
 from detfit.distributed.rank import RankContext, as_failure, connected
 from detfit.distributed.topology import Launcher, Topology
 from detfit.distributed.watchdog import Watchdog
 from detfit.errors import DetfitError, StoppedError
-from detfit.messages import listing
+from detfit.messages import listing, printable
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _LEAST_ARRIVAL_SECONDS = 10
+_LEAVING_SECONDS = 5
 
 
 def run_as_rank(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_seconds: float) -> T:
-    """Run `work` in this process. Of several failing ranks, the first reports and the others only say that they end."""
+    """Run `work` in this process. Where the launcher starts one process on each node, also in the node's other ranks.
+
+    `work` is pickled for those. They need no supervision, because the ranks watch each other.
+    """
+    launcher, threads = topology.launcher, threads_for_each(topology)
+    assert launcher is not None
+    others = []
+    try:
+        for n in range(1, topology.local_ranks) if launcher.one_per_node else ():
+            own = replace(topology, launcher=replace(launcher, rank=launcher.rank + n, local_rank=n))
+            with starting_processes() as processes:
+                other = processes.Process(target=_other_rank_main, args=(os.getpid(), work, own, hang_seconds, threads))
+                other.start()
+                others.append(other)
+        return _run(work, topology, hang_seconds, threads)
+    finally:
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        for other in others:
+            other.join(max(0, deadline - time.monotonic()))
+            other.kill()
+
+
+def _other_rank_main(parent_pid: int, *arguments: Any) -> NoReturn:
+    signals.die_with(parent_pid)
+    code = 0
+    try:
+        _run(*arguments)
+    except DetfitError as error:
+        code = error.exit_code
+        if error.args:
+            print(printable(f"error: {error}"), file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # an ordinary exit would wait for loader workers and half-finished collectives
+
+
+def _run(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_seconds: float, threads: int) -> T:
+    """Of several failing ranks, the first reports and the others only say that they end."""
     launcher = topology.launcher
     assert launcher is not None
     context = RankContext(topology, launcher.rank, launcher.local_rank, launcher.node)
-    torch.set_num_threads(threads_for_each(topology.local_ranks))
+    torch.set_num_threads(threads)
     store, group_store = _meet(launcher, topology.ranks, max(hang_seconds, _LEAST_ARRIVAL_SECONDS))
 
+    place = launcher.host, context.rank, topology.ranks
     watchdog = Watchdog(
         store, topology.ranks, hang_seconds, partial(end_hung_job, store), context.rank, context.activity
     )
     try:
-        with watchdog, connected(context, group_store):
-            return work(context, watchdog)
+        with watchdog, Lifelines(group_store, *place):
+            choose_gloo_interface(group_store, *place)
+            with connected(context, group_store):
+                return work(context, watchdog)
     except StoppedError as stop:
         if context.rank:
             stop.args = ()  # rank 0 says it for all
@@ -49,7 +95,7 @@ def run_as_rank(work: Callable[[RankContext, Watchdog], T], topology: Topology, 
         first = claim_failure(store, failure)
         if first or (first is None and "Connection" not in str(error)):
             raise failure from None
-        echo = DetfitError(f"Rank {context.rank} ends because another rank failed.")
+        echo = DetfitError(another_rank_failed(context.rank))
         echo.exit_code = failure.exit_code
         if first is False:
             with suppress(dist.DistError):
@@ -62,6 +108,8 @@ def _meet(launcher: Launcher, ranks: int, seconds: float) -> tuple[dist.Store, d
     """Two connections to a part of the launcher's store that no earlier attempt of this job has used."""
     hosts = launcher.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     advice = f"Check that {launcher.name} starts all {ranks} ranks (in an sbatch script, put srun before the command)"
+    if launcher.one_per_node:
+        advice = "Check that the nodes have equal numbers of GPUs (a process for each GPU needs LOCAL_RANK set)"
     try:
         timeout = timedelta(seconds=seconds)
         store = dist.TCPStore(launcher.host, launcher.port, is_master=hosts, wait_for_workers=False, timeout=timeout)

@@ -6,9 +6,11 @@ import sys
 import threading
 import time
 import traceback
+from types import FrameType
 
 import msgspec
 import psutil
+import torch
 
 from detfit.distributed.activity import Activity
 
@@ -38,6 +40,7 @@ class HeartbeatSource:
         self._count = self._busy_windows = 0
         self._seen = (-1, time.monotonic())
         self._usage = self._measure()
+        self._position: tuple[FrameType, int] | None = None
 
     def next(self) -> Heartbeat:
         self._count += 1
@@ -45,8 +48,9 @@ class HeartbeatSource:
         if now - self._usage[0] >= _BUSY_WINDOW_SECONDS:
             before, self._usage = self._usage, self._measure()
             seconds, cpu, written = (new - old for new, old in zip(self._usage, before, strict=True))
-            busy = cpu > _BUSY_CPU_SHARE * seconds or written > _BUSY_BYTES_PER_SECOND * seconds
-            self._busy_windows += activity.long_call and busy
+            computes = not self._may_wait_for_gpu() and activity.long_call and cpu > _BUSY_CPU_SHARE * seconds
+            writes = (activity.long_call or activity.writing) and written > _BUSY_BYTES_PER_SECOND * seconds
+            self._busy_windows += computes or writes
         progress = activity.progress + self._busy_windows
         if progress != self._seen[0]:
             self._seen = (progress, now)
@@ -62,12 +66,22 @@ class HeartbeatSource:
             created=self._process.create_time(),
         )
 
+    def _may_wait_for_gpu(self) -> bool:
+        """CUDA waits by spinning. So CPU use means nothing while the main thread stays within one native call."""
+        frame = _main_frame() if self.activity.long_call and torch.cuda.is_initialized() else None
+        before, self._position = self._position, frame and (frame, frame.f_lasti)
+        return frame is not None and before == self._position
+
     def _measure(self) -> tuple[float, float, float]:
         """The time, and the CPU seconds and bytes written that are not this thread's own doing."""
         counters = self._process.io_counters() if sys.platform == "linux" else None
         return time.monotonic(), time.process_time() - time.thread_time(), getattr(counters, "write_bytes", 0)
 
 
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
 def _main_stack() -> str:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = _main_frame()
     return "".join(traceback.format_stack(frame, limit=_STACK_FRAMES)) if frame else ""

@@ -25,6 +25,8 @@ import torch.distributed as dist
 from detfit.distributed import signals
 from detfit.distributed.collectives import NO_TIMEOUT
 from detfit.distributed.failures import claim_failure, recorded_failure
+from detfit.distributed.machine import usable_cores
+from detfit.distributed.network import GLOO_INTERFACE
 from detfit.distributed.rank import RankContext, as_failure, connected
 from detfit.distributed.topology import Topology
 from detfit.distributed.watchdog import Hang, Watchdog
@@ -48,9 +50,26 @@ def allow_fork() -> None:
         torch.set_num_threads(1)
 
 
-def threads_for_each(local_ranks: int) -> int:
+def threads_for_each(topology: Topology) -> int:
     threads = _threads_before_forking or torch.get_num_threads()
-    return threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // local_ranks)
+    if "OMP_NUM_THREADS" in os.environ:
+        return threads
+    shared_by = 1 if topology.is_slurm else topology.local_ranks  # srun has shared the cores out already
+    return max(1, min(threads // shared_by, usable_cores(topology)))
+
+
+@contextmanager
+def starting_processes() -> Iterator[Any]:
+    """A multiprocessing context. What it starts in here gets no stop signal until it calls `signals.unblock`."""
+    if not _threads_before_forking:
+        resource_tracker.ensure_running()  # starting it later would unblock the signals
+    # A spawned process runs its parent's script again, which would train again unless the script guards against it.
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        with signals.blocked():
+            yield multiprocessing.get_context("fork" if _threads_before_forking else "spawn")
+    finally:
+        sys.modules["__main__"] = main
 
 
 def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: float) -> T:
@@ -68,13 +87,11 @@ def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: f
         for rank in ranks:
             rank.signal(number)
 
-    if not _threads_before_forking:
-        resource_tracker.ensure_running()  # starting it later would unblock the signals
     try:
         with signals.handled_by(pass_on):
-            # Blocked, a signal waits until every rank exists to be told.
-            with signals.blocked(), _main_module_hidden():
-                ranks.extend(_RankProcess(RankContext(topology, n, n, node=0), port) for n in range(topology.ranks))
+            with starting_processes() as processes:  # a signal waits until every rank exists to be told
+                for n in range(topology.ranks):
+                    ranks.append(_RankProcess(processes, RankContext(topology, n, n, node=0), port))
             # Threads, the store's among them, start only after the last fork.
             store = dist.TCPStore(
                 _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -91,11 +108,10 @@ def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: f
 
 
 class _RankProcess:
-    def __init__(self, context: RankContext, port: int) -> None:
-        processes: Any = multiprocessing.get_context("fork" if _threads_before_forking else "spawn")
+    def __init__(self, processes: Any, context: RankContext, port: int) -> None:
         self._pipe, far_end = processes.Pipe()
         self._results: list[Any] = []
-        arguments = (context, far_end, port, os.getpid(), threads_for_each(context.topology.local_ranks))
+        arguments = (context, far_end, port, os.getpid(), threads_for_each(context.topology))
         self.process = processes.Process(target=_rank_main, args=arguments, name=f"Rank {context.rank}")
         self.process.start()
         far_end.close()
@@ -150,7 +166,7 @@ def _rank_main(context: RankContext, pipe: Connection, port: int, launcher_pid: 
         signal.signal(number, lambda *_: None)
     torch.set_num_threads(threads)
     if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault(GLOO_INTERFACE, "lo")
     # A store client serves one call at a time, and the process group's calls can block.
     store, group_store = (dist.TCPStore(_LOOPBACK, port, timeout=NO_TIMEOUT) for _ in range(2))
     code = 0
@@ -169,14 +185,3 @@ def _rank_main(context: RankContext, pipe: Connection, port: int, launcher_pid: 
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(code)  # an ordinary exit would wait for loader workers and half-finished collectives
-
-
-@contextmanager
-def _main_module_hidden() -> Iterator[None]:
-    """A spawned process runs its parent's script again, which would train again unless the script guards against it."""
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from detfit.distributed import collectives, signals
 from detfit.distributed.activity import Activity
+from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
 from detfit.distributed.workers import worker_death_behind
 from detfit.errors import DetfitError, StoppedError
@@ -46,11 +47,15 @@ def connected(context: RankContext, store: dist.Store) -> Iterator[None]:
 
     # torchrun's variables, where Lightning, other libraries and users' code look for the rank.
     place = {"RANK": rank, "LOCAL_RANK": context.local_rank, "GROUP_RANK": context.node, "WORLD_SIZE": ranks}
-    os.environ.update({name: str(value) for name, value in place.items()})
+    variables = {name: str(value) for name, value in place.items()}
+    if not context.topology.gpus:  # Lightning starts CUDA wherever it counts a GPU, and fails on a broken driver
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     if rank:
         logger.setLevel(logging.ERROR)
-    with signals.noticed_by(request_stop):
+    with signals.noticed_by(request_stop), _environment(variables):
         signals.unblock()
+        if context.topology.gpus:
+            require_working_driver()
         collectives.count_in(activity)
         collectives.connect(dist.PrefixStore("group", store), rank, ranks, context.device, context.topology.backend)
         try:
@@ -65,6 +70,19 @@ def connected(context: RankContext, store: dist.Store) -> Iterator[None]:
                 ) from None
             raise
         collectives.disconnect()
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """A script may start another job afterwards, which has to find the variables as its launcher set them."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def as_failure(error: BaseException, rank: int) -> DetfitError:

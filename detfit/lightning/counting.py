@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch.strategies import DDPStrategy
 
 from detfit.distributed import collectives
+from detfit.lightning import private
 
 
 class CountingDDP(DDPStrategy):
@@ -12,7 +13,7 @@ class CountingDDP(DDPStrategy):
 
     def configure_ddp(self) -> None:
         with collectives.counted():
-            super().configure_ddp()
+            private.wrap(self)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with collectives.counted("training_step"):  # DDP broadcasts buffers here, and once the order of its buckets

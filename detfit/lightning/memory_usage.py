@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from detfit.distributed import cgroups
+
 MB = 2**20
 
 _BLOCKS = 5
@@ -42,19 +44,12 @@ def proportional_bytes(process: psutil.Process) -> int:
 class HostLimits:
     """The machine's memory, and the limit of every cgroup that this process is in."""
 
-    def __init__(self, membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> None:
+    def __init__(self, membership: Path = cgroups.MEMBERSHIP, mount: Path = cgroups.MOUNT) -> None:
         self._cgroups: list[tuple[Path, int]] = []
-        for line in membership.read_text().splitlines() if membership.exists() else ():
-            _, controllers, path = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            top = mount / "memory" if controllers else mount
-            own = top / path.lstrip("/")
-            for folder in (own, *(parent for parent in own.parents if parent.is_relative_to(top))):
-                limit = folder / ("memory.limit_in_bytes" if controllers else "memory.max")
-                if limit.exists() and (text := limit.read_text().strip()).isdigit():
-                    usage = folder / ("memory.usage_in_bytes" if controllers else "memory.current")
-                    self._cgroups.append((usage, int(text)))
+        for folder in cgroups.folders("memory", membership, mount):
+            for limit, usage in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
+                if (folder / limit).exists() and (text := (folder / limit).read_text().strip()).isdigit():
+                    self._cgroups.append((folder / usage, int(text)))
 
     def tightest(self) -> Headroom:
         machine = psutil.virtual_memory()

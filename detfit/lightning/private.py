@@ -9,11 +9,13 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops import evaluation_loop, prediction_loop
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch.nn.parallel import DistributedDataParallel
 
 NO_BATCH = object()
 
@@ -208,9 +210,10 @@ def validation_on_request_only(trainer: Trainer) -> AbstractContextManager[Any]:
 
 
 def run_validation_loop(trainer: Trainer) -> None:
-    """As the training loop does it."""
+    """As the training loop does it, but in inference mode, which Lightning keeps for `validate` on NCCL."""
     trainer.validating, position = True, trainer._logger_connector._first_loop_iter
-    trainer.fit_loop.epoch_loop.val_loop.run()
+    with torch.inference_mode():
+        trainer.fit_loop.epoch_loop.val_loop.run()
     trainer.training, trainer._logger_connector._first_loop_iter = True, position
 
 
@@ -220,6 +223,17 @@ def default_store() -> dist.Store:
 
 def raise_timeout(strategy: Any, least: timedelta) -> None:
     strategy._timeout = max(strategy._timeout or least, least)
+
+
+def wrap(strategy: Any) -> None:
+    """As `configure_ddp`, but on the current CUDA stream.
+
+    Lightning builds DDP on a side stream, and the nodes that accumulate gradients stay there. Each backward pass then
+    has the streams wait for each other at every parameter, and torch warns of it.
+    """
+    device_ids = strategy.determine_ddp_device_ids()
+    strategy.model = DistributedDataParallel(strategy.model, device_ids=device_ids, **strategy._ddp_kwargs)
+    strategy._register_ddp_hooks()
 
 
 def unwrap(strategy: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
@@ -21,6 +21,8 @@ from torch import Tensor
 from detfit.distributed import collectives, signals
 from detfit.distributed.activity import Activity
 from detfit.distributed.failures import end_hung_job
+from detfit.distributed.lifelines import Lifelines
+from detfit.distributed.network import choose_gloo_interface
 from detfit.distributed.watchdog import Watchdog
 from detfit.errors import StoppedError, UserError
 from detfit.lightning import private
@@ -55,6 +57,7 @@ class SafeDDP(CountingDDP):
         private.raise_timeout(self, patience)
         self._until_teardown = ExitStack()
         self._has_failed = False
+        self._lifelines: Lifelines | None = None
         self._saved_position: SavedPosition | None = None
 
     @classmethod
@@ -74,7 +77,10 @@ class SafeDDP(CountingDDP):
         self._activity.enter("loading a batch, or between hooks")
         collectives.count_in(self._activity)
         # A connection of its own, because the process group's can block. torchrun's store outlives a restart.
-        store = dist.PrefixStore(collectives.broadcast(uuid.uuid4().hex), private.default_store().clone())
+        store = dist.PrefixStore(self.broadcast(uuid.uuid4().hex), private.default_store().clone())
+        place = cast(ClusterEnvironment, self.cluster_environment).main_address, self.global_rank, self.world_size
+        self._lifelines = hold(Lifelines(store, *place))
+        choose_gloo_interface(store, *place)
         on_hang = partial(end_hung_job, store)
         hold(
             Watchdog(
@@ -99,19 +105,28 @@ class SafeDDP(CountingDDP):
         super().setup(trainer)
 
     def on_exception(self, exception: BaseException) -> None:
-        self._has_failed = True
+        self._note_failure()
         super().on_exception(exception)
+
+    def _note_failure(self) -> None:
+        """From here on this rank takes the time that it needs to end, and those that have not failed end at once."""
+        self._has_failed = True
+        if self._lifelines is not None:
+            self._lifelines.close(exit_code=1)
 
     def teardown(self) -> None:
         with self._until_teardown:
             if not self._has_failed:
                 collectives.barrier()  # a rank that left early would look frozen to those that still work
+        self._lifelines = None
         super().teardown()
 
     @contextmanager
     def _around_hook(self, action: str) -> Iterator[None]:
         """Every hook is progress, and is named if it hangs. After some, the ranks merge what they have logged."""
         name, hook = _hook_named(action)
+        if hook == "on_exception":  # callbacks hear of it before the strategy does
+            self._note_failure()
         with self._activity.during(name, long_call=hook in _LONG_HOOKS):
             if hook != "run_training_batch":
                 yield

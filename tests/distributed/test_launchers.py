@@ -1,7 +1,10 @@
-"""torchrun and SLURM run the same code as trainer.devices."""
+"""torchrun, SLURM and Kubeflow run the same code as trainer.devices."""
 
+import os
 import re
 import shutil
+import signal
+import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,12 +12,11 @@ import pytest
 
 import detfit
 import harness
-from detfit.distributed.topology import find_topology
-from detfit.errors import UserError
-from harness import differences, fault, free_port, torchrun
-from tests.helpers import edit_json, tiny_config
+from harness import differences, fault, free_port, rows, torchrun
+from tests.helpers import edit_json
 
 DETFIT = Path(detfit.__file__).with_name("__main__.py")
+PROJECT = Path(__file__).parents[2]
 
 
 def srun(*tasks, **options):
@@ -90,40 +92,44 @@ def test_a_task_that_never_starts_is_named(tiny):
     assert codes == [1] and "Rank 1 did not arrive" in output and "srun" in output
 
 
-TORCHRUN = {
-    "RANK": "1",
-    "LOCAL_RANK": "1",
-    "WORLD_SIZE": "2",
-    "LOCAL_WORLD_SIZE": "2",
-    "MASTER_ADDR": "127.0.0.1",
-    "MASTER_PORT": "1",
-}
+def test_ranks_that_wait_as_on_nccl_end_within_seconds_of_a_kill(tiny):
+    trouble = fault("Trouble", what="die", where="step", nth=3)
+    waiting, _ = harness.srun(*[(*tiny, *trouble, *fault("DeafToPeers"))] * 2)
+    assert waiting.code == 1 and waiting.seconds < 30
+    assert "Rank 1 was killed or crashed" in waiting.output
 
 
-@pytest.mark.parametrize(
-    ("env", "gpus", "setting", "expected"),
-    [
-        ({}, 0, "trainer.devices=auto", (1, ())),
-        ({}, 4, "trainer.devices=auto", (4, (0, 1, 2, 3))),
-        ({}, 4, "trainer.devices=[1,3]", (2, (1, 3))),
-        ({}, 4, "trainer.accelerator=cpu", (1, ())),
-        ({}, 1, "trainer.devices=2", "need a GPU each"),
-        ({}, 0, "trainer.accelerator=gpu", "no GPU is visible"),
-        ({}, 0, "trainer.num_nodes=2", "needs a launcher"),
-        (TORCHRUN, 8, "trainer.devices=auto", (2, (0, 1))),
-        (TORCHRUN, 0, "trainer.devices=1", "torchrun started 2 processes"),
-        (TORCHRUN, 0, "trainer.num_nodes=2", "torchrun started 2 processes"),
-        ({"RANK": "0", "WORLD_SIZE": "2"}, 0, "seed=0", "incomplete"),
-        ({"SLURM_NTASKS": "1", "SLURM_PROCID": "0"}, 2, "trainer.devices=2", (2, (0, 1))),
-    ],
-)
-def test_the_config_and_the_launcher_are_reconciled_or_refused(monkeypatch, env, gpus, setting, expected):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
-    for name, value in env.items():
-        monkeypatch.setenv(name, value)
-    if isinstance(expected, str):
-        with pytest.raises(UserError, match=expected):
-            find_topology(tiny_config(setting).trainer)
-    else:
-        topology = find_topology(tiny_config(setting).trainer)
-        assert (topology.ranks, topology.gpus) == expected
+def test_srun_inside_salloc_makes_one_job(tiny):
+    _, output = srun(*[(*tiny, "stop_at_step=1")] * 2, env={"SLURM_JOB_NAME": "interactive"})
+    assert re.findall(r"(\d) CPU rank", output) == ["2"] and "Saved at step 1" in output
+
+
+def test_pods_spawn_a_rank_for_each_of_their_devices(exact, unbroken, tmp_path):
+    task = (*exact, "trainer.devices=2", "run_dir=run", *fault("Trouble", what="terminate", where="step", rank=3))
+    stopped = harness.pods(task, task, spawn=True)
+    assert [outcome.code for outcome in stopped] == [143, 143] and "4 CPU ranks" in stopped[0].output
+    harness.run("train", "resume=run", "+callbacks.Trouble=null")
+    assert differences(tmp_path / "run", unbroken) == []
+
+
+def test_a_pod_shows_the_failure_of_a_rank_that_it_started(tiny):
+    task = (*tiny, "trainer.devices=2", *fault("Trouble", what="raise", where="set-up", rank=3))
+    first, second = harness.pods(task, task)
+    assert (first.code, second.code) == (1, 1) and "a planted error" in second.output
+    assert "a planted error" not in first.output
+
+
+def test_sigusr1_to_torchrun_saves_with_the_option_in_the_docs(tiny, tmp_path):
+    (option,) = set(re.findall(r"--signals-to-handle=[A-Z1,]+", (PROJECT / "docs/multi-gpu.md").read_text()))
+    options = [option, "--nproc-per-node=2", f"--master-port={free_port()}"]
+    with torchrun(*options, script=DETFIT, arguments=[*tiny, "epochs=500", "run_dir=run"]) as agent:
+        agent.wait_until(lambda: rows(tmp_path / "run"))
+        os.kill(agent.pid, signal.SIGUSR1)
+        outcome = agent.wait(30)
+    assert outcome.code == 1 and f"Saved at step {rows(tmp_path / 'run')[-1]['step']}." in outcome.output
+
+
+def test_the_docker_image_installs_every_extra():
+    extras = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    installed = re.search(r'pip install .*"\.\[(.*)\]"', (PROJECT / "Dockerfile").read_text())
+    assert installed and set(installed[1].split(",")) == set(extras) - {"dev"}

@@ -1,14 +1,17 @@
+import hashlib
 import re
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 
 import detfit
 from detfit.distributed.activity import Activity
-from detfit.distributed.heartbeat import Heartbeat
+from detfit.distributed.heartbeat import Heartbeat, HeartbeatSource
 from detfit.distributed.watchdog import RankStatus, Watchdog, diagnose, observe
 
 
@@ -54,6 +57,41 @@ def test_only_rank_0_reads_every_heartbeat_and_still_all_hear_of_a_signal_and_a_
     assert keys_read == {0: 18} | dict.fromkeys(range(1, 16), 3)
     assert [activity.stop_signal for activity in activities] == [15] * 16
     assert [re.findall(r"Rank (\d+) is", hangs[rank]) for rank in range(16)] == [["5"]] * 16
+
+
+def one_native_call():
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 1_500_000)
+
+
+def many_calls():
+    for _ in range(100):
+        (lambda: hashlib.pbkdf2_hmac("sha256", b"", b"", 15_000))()
+
+
+@pytest.mark.parametrize(
+    ("work", "on_gpu", "progresses"),
+    [(one_native_call, True, False), (many_calls, True, True), (one_native_call, False, True)],
+)
+def test_cpu_use_within_one_call_is_no_progress_where_it_may_be_a_wait_for_the_gpu(
+    monkeypatch, work, on_gpu, progresses
+):
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: on_gpu)
+    monkeypatch.setattr("detfit.distributed.heartbeat._BUSY_WINDOW_SECONDS", 0.02)
+    activity = Activity()
+    activity.enter("set-up", long_call=True)
+
+    def progress_in_the_middle():
+        source, seen = HeartbeatSource(activity), []
+        for _ in range(6):
+            time.sleep(0.025)
+            seen.append(source.next().progress)
+        return seen[-1] > seen[1]
+
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(progress_in_the_middle)
+        while not found.done():
+            work()
+    assert found.result() == progresses
 
 
 def test_every_explicit_collective_is_in_one_file():

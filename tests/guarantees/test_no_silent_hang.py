@@ -9,6 +9,7 @@ import pytest
 from harness import Command, checkpoint, distance, fault, rows, run
 
 LIMIT = 4
+START_AND_END = 60 if Command.always_spawn else 15  # seconds; a spawned rank has to import torch
 
 
 def blamed(output):
@@ -32,7 +33,7 @@ def test_the_stuck_rank_is_named_and_not_those_that_wait(tiny, where, rank, nth,
     assert blamed(outcome.output) == [str(rank)]
     assert f"phase: {phase};" in outcome.output
     assert "in _hang" in outcome.output
-    assert outcome.seconds < LIMIT + 15
+    assert outcome.seconds < LIMIT + START_AND_END
 
 
 def test_a_stuck_loader_worker_gets_its_rank_named(tiny):
@@ -64,7 +65,7 @@ def test_a_frozen_rank_is_named(tiny, ranks, rank):
     trouble = fault("Trouble", what="freeze", where="step", rank=rank, nth=2)
     outcome = run(*tiny, *trouble, f"trainer.devices={ranks}", f"guards.hang_seconds={LIMIT}", expect=1)
     assert blamed(outcome.output) == [str(rank)]
-    assert outcome.seconds < LIMIT + 15
+    assert outcome.seconds < LIMIT + START_AND_END
 
 
 def test_on_a_tie_all_are_shown_and_none_is_blamed(tiny):
@@ -72,6 +73,12 @@ def test_on_a_tie_all_are_shown_and_none_is_blamed(tiny):
     output = run(*tiny, *trouble, "trainer.devices=2", f"guards.hang_seconds={LIMIT}", expect=1).output
     assert blamed(output) == []
     assert re.findall(r"Rank (\d) \(phase: forward pass", output) == ["0", "1"]
+
+
+def test_a_busy_wait_in_a_save_is_no_progress(tiny):
+    trouble = fault("Trouble", what="spin", where="saving", rank=0)
+    output = run(*tiny, *trouble, "stop_at_step=1", "guards.hang_seconds=2", expect=1, seconds=45).output
+    assert "Rank 0 is stuck (phase: saving;" in output
 
 
 def test_slow_honest_work_is_no_hang(tiny, tmp_path):

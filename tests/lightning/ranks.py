@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.loops import utilities
 
 from harness import srun
 
@@ -42,5 +43,8 @@ def on_ranks(ranks, function, *arguments):
 
 def main(arguments):
     function, folder = arguments
+    # `validate`, `test` and `predict` then run in inference mode, as on NCCL. On gloo they would not.
+    assert callable(utilities._distributed_is_initialized)
+    utilities._distributed_is_initialized = lambda: False
     result = pkgutil.resolve_name(function)(*pickle.loads(Path(folder, "arguments").read_bytes()))
     torch.save(result, Path(folder, f"{os.environ['SLURM_PROCID']}.pt"))

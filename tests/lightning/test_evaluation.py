@@ -41,7 +41,7 @@ class Scores(pl.LightningModule):
                 self.map.update([box | {"scores": hit[None], "boxes": box["boxes"] + 50 * (1 - hit)}], [box])
 
     def on_validation_batch_end(self, outputs, batch, *_):
-        assert len(batch)
+        assert len(batch) and torch.is_inference_mode_enabled() == (self.trainer.state.fn != "fit")
 
     def on_validation_epoch_end(self):
         self.log("recall", self.map.compute()["mar_100"])

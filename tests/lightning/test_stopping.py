@@ -70,6 +70,30 @@ def test_a_slow_shard_is_no_hang():
     assert on_ranks(2, fit_stuck, "slow", 1)[0] == [None, None]
 
 
+class FailsWhileAnotherWaits(Toy):
+    def training_step(self, *_):
+        if self.global_rank == 1:
+            raise ZeroDivisionError
+        time.sleep(600)  # as in NCCL, which does not notice that a peer is gone
+
+
+class SlowToEnd(pl.Callback):
+    def on_exception(self, *_):
+        time.sleep(4)
+        print("ended in its own time")
+
+
+def fit_failing():
+    trainer(SafeDDP(), max_epochs=1, limit_val_batches=0, callbacks=[SlowToEnd()]).fit(FailsWhileAnotherWaits())
+
+
+def test_one_ranks_failure_ends_the_others_within_seconds():
+    (waiting, failed), _ = start(2, fit_failing)
+    assert (waiting.code, failed.code) == (1, 1) and waiting.seconds < 20
+    assert "Rank 0 ends because another rank failed" in waiting.output
+    assert "ended in its own time" in failed.output and "ZeroDivisionError" in failed.output
+
+
 class Stream(IterableDataset):
     def __init__(self, count):
         self.count = count

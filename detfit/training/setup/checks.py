@@ -1,16 +1,23 @@
-"""Settings that the schema accepts one by one, but that do not fit each other or the dataset."""
+"""Settings that the schema accepts one by one, but that do not fit each other, the dataset or the machine."""
 
+import math
 import re
 from importlib.util import find_spec
+
+import numpy as np
 
 from detfit.config.schema import OWN_BACKBONE, Config, MlflowLogger, Target, TimmBackbone, WeightsAndBiasesLogger
 from detfit.config.targets import check_arguments, targets_in
 from detfit.data.augment import flipped_labels, warn_of_sided_classes
 from detfit.data.dataset import Dataset
+from detfit.data.index import Split
+from detfit.distributed.topology import Topology
+from detfit.distributed.workers import require_shared_memory
 from detfit.errors import UserError
 from detfit.evaluation.scoring import METRIC_NAMES
 from detfit.messages import logger
 from detfit.models.build import takes_backbone
+from detfit.structures import Resize
 
 
 def check_settings(config: Config, typed_keys: list[str]) -> None:
@@ -49,3 +56,13 @@ def check_dataset(config: Config, dataset: Dataset) -> None:
     # Users' own code can log any name, which shows only at the first validation.
     if config.monitor not in logged and not re.fullmatch(others, config.monitor) and not targets_in(config.plain()):
         raise UserError(f"val.monitor={config.val.monitor} is never logged. Use val/{kinds[-1]}_ap or the like.")
+
+
+def check_shared_memory(
+    split: Split, resize: Resize, crop: float | None, images: int, workers: int | None, topology: Topology
+) -> None:
+    """For loader items of `images` uint8 images of the split's usual size. Boxes and masks add little."""
+    height, width = np.median(split.images.sizes, axis=0).astype(int).tolist()
+    longest = math.inf if crop is None else crop * resize.size
+    pixels = math.prod(min(side, longest) for side in resize.resized((height, width)))
+    require_shared_memory(3 * images * math.ceil(pixels), workers, topology)

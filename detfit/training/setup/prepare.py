@@ -10,6 +10,7 @@ from detfit.config.schema import Config, Kind
 from detfit.data.dataset import Dataset
 from detfit.data.intake import announce, load_dataset
 from detfit.data.plan import Sharding, Timeline, images_per_epoch, steps_per_epoch
+from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
 from detfit.messages import logger
 from detfit.models import build
@@ -40,6 +41,8 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
         if result := _already_done(start, checkpoint, config):
             return result
     check_settings(config, request.typed_keys)
+    if topology.gpus:
+        require_working_driver()
 
     dataset = load_dataset(config.data)
     announce(dataset)

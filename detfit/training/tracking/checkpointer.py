@@ -50,9 +50,10 @@ class Checkpointer(Callback):
     def save(self, trainer: Trainer) -> None:
         step, folder = trainer.global_step, CheckpointFolder(self.recorder.run_dir)
         self.recorder.flush(sync=True)
-        with self.activity.during("saving", long_call=True):
+        with self.activity.during("saving", writing=True):
             trainer.save_checkpoint(path := folder.for_step(step))
-            if trainer.is_global_zero:
+        if trainer.is_global_zero:
+            with self.activity.during("saving", long_call=True):
                 try:
                     folder.publish(path, self.state.best_step == step, self.settings.keep)
                 except OSError as error:

@@ -1,0 +1,32 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from queue import Empty, Queue
+
+import pytest
+import torch.distributed as dist
+
+from detfit.distributed import lifelines
+from detfit.distributed.lifelines import Lifelines
+from detfit.errors import StoppedError, UserError
+
+
+@pytest.mark.parametrize("leaver", [0, 2])
+@pytest.mark.parametrize(
+    ("error", "codes"), [(None, []), (StoppedError(""), []), (UserError(), [2, 2]), (KeyError(), [1, 1])]
+)
+def test_only_a_failure_ends_the_other_ranks_and_with_its_exit_code(monkeypatch, leaver, error, codes):
+    store, exits = dist.HashStore(), Queue()
+    monkeypatch.setattr("os._exit", exits.put)
+    monkeypatch.setattr(lifelines, "INTERVAL_SECONDS", 0.005)
+    monkeypatch.setattr(lifelines, "_GRACE_SECONDS", 0)
+    with ThreadPoolExecutor(3) as pool:
+        ranks = list(pool.map(lambda rank: Lifelines(store, "127.0.0.1", rank, 3), range(3)))
+    with ExitStack() as staying:
+        for rank in {0, 1, 2} - {leaver}:
+            staying.enter_context(ranks[rank])
+        with suppress(Exception), ranks[leaver]:
+            if error:
+                raise error
+        assert [exits.get(timeout=10) for _ in codes] == codes
+        with pytest.raises(Empty):
+            exits.get(timeout=0.1)
