@@ -35,8 +35,8 @@ def run(request: Request, only: Sequence[str] = ()) -> None:
     hang_seconds = config.guards.hang_seconds if "guards.hang_seconds" in request.typed_keys else _HANG_SECONDS
     topology = find_topology(config.trainer)
     supervisor = Supervisor(topology, max(hang_seconds, _HANG_SECONDS))
-    if topology.launcher and topology.launcher.rank:
-        if code := supervisor.follow(max(hang_seconds, _HANG_SECONDS)):
+    if supervisor.rank:
+        if code := supervisor.follow():
             time.sleep(1)  # torchrun ends every rank once one exits, and rank 0 has yet to report
             raise SystemExit(code)
         return

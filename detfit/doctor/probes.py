@@ -51,10 +51,10 @@ def describe_devices(topology: Topology) -> dict[str, Any]:
 def time_all_reduce(hang_seconds: float, topology: Topology) -> dict[str, Any]:
     if topology.launcher is None:
         return launch(_all_reduce, topology, hang_seconds)
-    return run_as_rank(lambda context, _: _all_reduce(context), topology, hang_seconds)
+    return run_as_rank(_all_reduce, topology, hang_seconds)
 
 
-def _all_reduce(context: RankContext) -> dict[str, Any]:
+def _all_reduce(context: RankContext, _watchdog: object = None) -> dict[str, Any]:
     ranks = context.topology.ranks
     values = torch.full((_BUCKET_BYTES // 4,), context.rank + 1.0, device=context.device)
     collectives.sum_in_place(values)

@@ -14,7 +14,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
@@ -48,9 +48,15 @@ class Outcome:
 
 
 class Supervisor:
-    def __init__(self, topology: Topology, arrival_seconds: float) -> None:
-        self._topology, self._orders = topology, count()
-        self._store = topology.launcher and meet(topology.launcher, topology.ranks, arrival_seconds)[0]
+    def __init__(self, topology: Topology, patience_seconds: float) -> None:
+        """The launcher's processes wait `patience_seconds` for each other: at the start, and between two trials."""
+        self._topology, self._patience_seconds, self._orders = topology, patience_seconds, count()
+        self._store: dist.Store | None = None
+        self.rank, self._processes = 0, 1
+        if launcher := topology.launcher:
+            by_node = launcher.one_per_node
+            self.rank, self._processes = (launcher.node, topology.nodes) if by_node else (launcher.rank, topology.ranks)
+            self._store, _ = meet(replace(launcher, rank=self.rank), self._processes, patience_seconds)
         self._threads = torch.get_num_threads()
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
 
@@ -73,24 +79,24 @@ class Supervisor:
         finally:  # the store may end with this process, so the others have to read first
             self._answers(self._send(code), time.monotonic() + _GRACE_SECONDS)
 
-    def follow(self, seconds: float) -> int:
-        """Take part in rank 0's trials, and return its exit code. `seconds` is how long it may take between two."""
-        store, launcher, longest = self._store, self._topology.launcher, 0.0
-        assert store is not None and launcher is not None
+    def follow(self) -> int:
+        """Take part in rank 0's trials, and return its exit code."""
+        store, longest = self._store, 0.0
+        assert store is not None
         while True:
             number = next(self._orders)
             try:
-                store.wait([f"order/{number}"], timedelta(seconds=longest + seconds))
+                store.wait([f"order/{number}"], timedelta(seconds=longest + self._patience_seconds))
                 order = pickle.loads(store.get(f"order/{number}"))
                 if isinstance(order, int):
-                    store.set(f"answer/{number}/{launcher.rank}", pickle.dumps(None))
+                    store.set(f"answer/{number}/{self.rank}", pickle.dumps(None))
                     return order
                 trial, everywhere = order
                 longest = trial.seconds + _GRACE_SECONDS
                 if everywhere:
-                    store.set(f"answer/{number}/{launcher.rank}", pickle.dumps(self._in_child(trial, self._topology)))
+                    store.set(f"answer/{number}/{self.rank}", pickle.dumps(self._in_child(trial, self._topology)))
             except dist.DistError as error:
-                raise DetfitError(f"Rank {launcher.rank} lost rank 0: {first_line(error)}. See its output.") from None
+                raise DetfitError(f"Rank {self.rank} lost rank 0: {first_line(error)}. See its output.") from None
 
     def _send(self, order: tuple[Trial, bool] | int) -> int:
         number = next(self._orders)
@@ -101,7 +107,7 @@ class Supervisor:
     def _answers(self, number: int, deadline: float) -> list[Outcome]:
         if (store := self._store) is None:
             return []
-        keys = {rank: f"answer/{number}/{rank}" for rank in range(1, self._topology.ranks)}
+        keys = {rank: f"answer/{number}/{rank}" for rank in range(1, self._processes)}
         while not store.check(list(keys.values())) and time.monotonic() < deadline:
             time.sleep(0.05)
         silent = "error: Rank {} does not answer. Its process or its node has died or frozen."
