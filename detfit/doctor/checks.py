@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from detfit.config.compose import as_override, compose
+from detfit.distributed.external import run_as_rank
 from detfit.distributed.topology import Topology
 from detfit.doctor import probes
 from detfit.doctor.comparing import checkpoint, deviations, differences, rows
@@ -76,8 +77,9 @@ def all_reduce(trials: Trials) -> Finding:
         "Run again with NCCL_DEBUG=INFO. Within a node, try NCCL_P2P_DISABLE=1. Between nodes, open the ports and "
         "name the interface in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."
     )
+    work = partial(run_as_rank, probes.time_all_reduce, hang_seconds=trials.hang_seconds)
     try:
-        found = trials.run("all_reduce", trials.all, partial(probes.time_all_reduce, trials.hang_seconds))[0]
+        found = trials.run("all_reduce", trials.all, work)[0]
     except TrialError as error:
         return Finding("failed", "the ranks cannot exchange a tensor", remedy=f"{error}\n{remedy}")
     summary = f"{found['gb_per_second']:.2f} GB/s over {found['backend']}"
@@ -137,7 +139,7 @@ def host_reads(trials: Trials) -> Finding:
     (found,) = trials.run("host_reads", trials.one, partial(probes.count_in_a_pass, compose(TINY).config))
     summary = f"{found['host_reads']} in a micro-batch of {found['operations']} operations"
     remedy = f"Over 4 reads leave a GPU waiting for the host, which costs only speed. {_REINSTALL}."
-    return _judged(found["host_reads"] <= 4 < found["operations"], summary, found, remedy)
+    return _judged(found["operations"] > 0 and found["host_reads"] <= 4, summary, found, remedy)
 
 
 def speed(trials: Trials) -> Finding:
@@ -157,11 +159,12 @@ def peak_memory(trials: Trials) -> Finding:
 
 
 def stuck_rank(trials: Trials) -> Finding:
+    """Each launcher keeps watch in its own way, so these ranks start as those of `train` do."""
     _short_run(trials, "all", trials.all)
     limit = max(4, math.ceil(trials.seconds["all"]))  # no honest pause is longer than that whole run
     stall, said = "+callbacks.stall={_target_:detfit.doctor.probes.Stall}", "The run ended without an error."
     try:
-        _short_run(trials, "stuck", trials.all, stall, f"guards.hang_seconds={limit}")
+        _short_run(trials, "stuck", trials.all_as_launched, stall, f"guards.hang_seconds={limit}")
     except TrialError as error:
         said = str(error)
     stuck, named = trials.all.ranks - 1, [int(rank) for rank in re.findall(r"Rank (\d+) is (?:stuck|silent)", said)]
@@ -228,16 +231,13 @@ def _timed_run(trials: Trials) -> tuple[str, int, dict[str, float]]:
         model, backbone, size, images, warm_up, steps = "mask_rcnn", "resnet50", 800, 4, 15, 45
     else:
         model, backbone, size, images, warm_up, steps = "mask_rcnn_light", "resnet18", 160, 2, 1, 5
-    batch_size = images * trials.given.ranks
-    run = trials.train(
-        "timed", trials.given, f"model={model}", f"backbone.name={backbone}", "backbone.pretrained=false",
-        "backbone.freeze=0", f"image_size={size}", f"batch_size={batch_size}", f"stop_at_step={steps}", "augment=flip",
-        trials.data(32, 1, repeats=1000), "logger=none",
+    ranks, data = trials.given.ranks, trials.data(32, 1, repeats=1000)  # so that no epoch ends
+    recipe = (
+        f"model={model}", f"backbone.name={backbone}", "backbone.pretrained=false", "backbone.freeze=0", "augment=flip",
+        f"image_size={size}", f"batch_size={images * ranks}", f"stop_at_step={steps}", "logger=none", data,
         f"+callbacks.stopwatch={{_target_:detfit.doctor.probes.Stopwatch,warm_up_steps:{warm_up}}}",
     )  # fmt: skip
+    run = trials.train("timed", trials.supervisor.forked(trials.given), *recipe)
     by_rank = json.loads((run / "stopwatch.json").read_text())
-    return (
-        f"{model}, {backbone}, {size} px, ranks: {trials.given.ranks}",
-        batch_size,
-        {key: max(own[key] for own in by_rank) for key in by_rank[0]},
-    )
+    worst = {key: max(own[key] for own in by_rank) for key in by_rank[0]}
+    return f"{model}, {backbone}, {size} px, ranks: {ranks}", images * ranks, worst

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,16 +55,16 @@ class Trials:
     hang_seconds: float
 
     def __post_init__(self) -> None:
-        self.one = Topology(1, 1, 1, self.given.gpus[:1])
+        gpu = self.given.gpus[:1]
         # A single device gets two ranks, so that there is something to compare.
-        self.all = (
-            self.given if self.given.ranks > 1 else replace(self.one, ranks=2, local_ranks=2, gpus=self.one.gpus * 2)
-        )
+        self.all_as_launched = self.given if self.given.ranks > 1 else Topology(2, 2, 1, gpu * 2)
+        self.all = self.supervisor.forked(self.all_as_launched)
+        self.one = self.supervisor.forked(Topology(1, 1, 1, gpu))
         self.seconds: dict[str, float] = {}
         self._outcomes: dict[str, list[Outcome]] = {}
 
     def run(self, name: str, topology: Topology, work: Callable[[Topology], Any], **env: str) -> list[Any]:
-        """What `work` returned: once, or under a launcher for each of its processes."""
+        """What `work` returned in each of the trial's processes."""
         if name not in self._outcomes:
             if topology.ranks > 1 and not all(outcome.succeeded for outcome in self._outcomes.get("all_reduce", [])):
                 raise NotApplicableError("it needs all_reduce to work")  # and would only wait for the same failure

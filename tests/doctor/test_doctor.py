@@ -73,7 +73,7 @@ def test_a_check_that_crashes_dies_or_hangs_hides_no_other(monkeypatch, capsys):
         in_this_process("guards.hang_seconds=1")
     assert statuses("out/doctor.json") == dict.fromkeys(broken, "failed") | {"last": "passed"}
     output = capsys.readouterr().out
-    assert all(cause in output for cause in ("ZeroDivisionError", "IndexError", "code -9", "still running after 1 s"))
+    assert all(cause in output for cause in ("ZeroDivisionError", "IndexError", "code -9", "ran out of time"))
 
 
 def test_ranks_that_cannot_connect_fail_one_row_and_skip_those_that_need_them(monkeypatch, capsys):
