@@ -62,17 +62,13 @@ class Lifelines:
     def _watch(self) -> None:
         while not self._closed.wait(INTERVAL_SECONDS):
             for peer, connection in list(self._peers.items()):
-                match _received(connection):
-                    case b"\0":
-                        self._peers.pop(peer).close()
-                    case b"":
-                        cause = (
-                            f"Rank {peer} was killed or crashed. Its launcher's log says why, such as lack of memory."
-                        )
-                        return self._end(cause, 1)
-                    case bytes(code):
-                        return self._end(another_rank_failed(self._rank), code[0])
-        return None
+                received = _received(connection)
+                if received == b"\0":
+                    self._peers.pop(peer).close()
+                elif received is not None:
+                    killed = f"Rank {peer} was killed or crashed. Its node's log says why, such as lack of memory."
+                    self._end(another_rank_failed(self._rank) if received else killed, received[0] if received else 1)
+                    return
 
     def _end(self, message: str, exit_code: int) -> None:
         self._send(exit_code)
