@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from detfit import __version__
 from detfit.config.schema import Config
 from detfit.distributed import collectives, machine
 from detfit.distributed.rank import RankContext
@@ -30,8 +29,8 @@ _ROUNDS = 20
 
 
 def describe_host(topology: Topology) -> dict[str, Any]:
-    versions = {"detfit": __version__, "python": platform.python_version()}
-    versions |= {name: version(name) for name in ("torch", "torchvision", "lightning")}
+    versions = {name: version(name) for name in ("detfit", "torch", "torchvision", "lightning")}
+    versions["python"] = platform.python_version()
     if topology.gpus:
         versions |= {"cuda": str(torch.version.cuda), "nccl": ".".join(map(str, torch.cuda.nccl.version()))}
     memory = {"shared_memory_bytes": machine.shared_memory_bytes(), "cores": machine.usable_cores(topology)}

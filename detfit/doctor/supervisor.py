@@ -104,20 +104,20 @@ class Supervisor:
                 store.wait([f"order/{number}"], timedelta(seconds=longest + self._patience_seconds))
                 order = pickle.loads(store.get(f"order/{number}"))
                 if isinstance(order, int):
-                    store.set(f"answer/{number}/{self.rank}", pickle.dumps(None))
+                    _put(store, f"answer/{number}/{self.rank}", None)
                     return order
                 trial, everywhere = order
                 longest = trial.seconds + _GRACE_SECONDS
                 if everywhere:
                     (outcome,) = self._in_children(trial, [self._topology])
-                    store.set(f"answer/{number}/{self.rank}", pickle.dumps(outcome))
+                    _put(store, f"answer/{number}/{self.rank}", outcome)
             except dist.DistError as error:
                 raise DetfitError(f"Rank {self.rank} lost rank 0: {first_line(error)}. See its output.") from None
 
     def _send(self, order: tuple[Trial, bool] | int) -> int:
         number = next(self._orders)
         if self._store is not None:
-            self._store.set(f"order/{number}", pickle.dumps(order))
+            _put(self._store, f"order/{number}", order)
         return number
 
     def _answers(self, number: int, deadline: float) -> list[Outcome]:
@@ -143,6 +143,10 @@ class Supervisor:
                 child.start()
             deadline = time.monotonic() + trial.seconds
             return [_outcome(child, log, deadline) for child, log in zip(children, logs, strict=True)]
+
+
+def _put(store: dist.Store, key: str, value: object) -> None:
+    store.set(key, pickle.dumps(value))  # type: ignore[arg-type]  # it takes bytes too
 
 
 def _outcome(child: BaseProcess, log: Path, deadline: float) -> Outcome:
