@@ -168,9 +168,11 @@ def stuck_rank(trials: Trials) -> Finding:
     except TrialError as error:
         said = str(error)
     stuck, named = trials.all.ranks - 1, [int(rank) for rank in re.findall(r"Rank (\d+) is (?:stuck|silent)", said)]
-    summary = f"rank {stuck} was stalled, and {f'rank {listing(named)}' if named else 'none'} was named"
-    remedy = f"{said}\nGive your jobs a time limit. {_REINSTALL}."
-    holds = named == [stuck] and probes.Stall.on_train_batch_start.__name__ in said  # with its stack
+    summary = f"stalled rank {stuck}; the job named {f'rank {listing(named)}' if named else 'none'}"
+    remedy = f"{said}\nThe job was to end with that rank's name and stack. Give your jobs a time limit. {_REINSTALL}."
+    has_stack, ended = "on_train_batch_start" in said, trials.seconds["stuck"] < trials.most_seconds
+    holds = named == [stuck] and has_stack and ended
+    summary += ", without its stack" * (bool(named) and not has_stack) + ", and did not end" * (not ended)
     return _judged(holds, summary, {"stalled": stuck, "named": named, "hang_seconds": limit}, remedy)
 
 

@@ -33,7 +33,7 @@ TINY = (
 )
 """A Mask R-CNN that takes a step in a few hundredths of a second, and downloads nothing."""
 
-_SECONDS_OF_WORK = 240  # a trial that takes longer than this and hang_seconds together is killed
+_SECONDS_OF_WORK = 240
 
 
 class TrialError(DetfitError):
@@ -60,6 +60,7 @@ class Trials:
         self.all_as_launched = self.given if self.given.ranks > 1 else Topology(2, 2, 1, gpu * 2)
         self.all = self.supervisor.forked(self.all_as_launched)
         self.one = self.supervisor.forked(Topology(1, 1, 1, gpu))
+        self.most_seconds = self.hang_seconds + _SECONDS_OF_WORK  # a trial that takes longer is killed
         self.seconds: dict[str, float] = {}
         self._outcomes: dict[str, list[Outcome]] = {}
 
@@ -68,16 +69,14 @@ class Trials:
         if name not in self._outcomes:
             if topology.ranks > 1 and not all(outcome.succeeded for outcome in self._outcomes.get("all_reduce", [])):
                 raise NotApplicableError("it needs all_reduce to work")  # and would only wait for the same failure
-            start, trial = time.monotonic(), Trial(work, env, self.hang_seconds + _SECONDS_OF_WORK)
+            start, trial = time.monotonic(), Trial(work, env, self.most_seconds)
             self._outcomes[name] = self.supervisor.run(trial, topology)
             self.seconds[name] = time.monotonic() - start
             log = "\n".join(outcome.output for outcome in self._outcomes[name])
             (self.folder / f"{name}.log").write_text(log, "utf-8")
         if failed := [outcome.output for outcome in self._outcomes[name] if not outcome.succeeded]:
-            # One rank explains a failure, and the others only say that they end.
-            error = max(
-                (re.split(r"^error: ", output, maxsplit=1, flags=re.M)[-1].strip() for output in failed), key=len
-            )
+            errors = [re.split(r"^error: ", output, maxsplit=1, flags=re.M)[-1].strip() for output in failed]
+            error = max(errors, key=len)  # one rank explains, and the others only say that they end
             raise TrialError(f"{error}\nThe whole output is in {self.folder / name}.log")
         return [outcome.value for outcome in self._outcomes[name]]
 
