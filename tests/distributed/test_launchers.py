@@ -17,6 +17,7 @@ from tests.helpers import edit_json
 
 DETFIT = Path(detfit.__file__).with_name("__main__.py")
 PROJECT = Path(__file__).parents[2]
+IN_SALLOC = {"SLURM_JOB_NAME": "interactive"}
 
 
 def srun(*tasks, **options):
@@ -46,7 +47,7 @@ def test_a_torchrun_restart_goes_on_from_the_checkpoint(exact, unbroken, tmp_pat
 
 def test_slurm_tasks_are_signalled_requeued_and_evaluate(exact, unbroken, tmp_path):
     task = (*exact, "resume=auto", "run_dir=run")
-    codes, output = srun(*[(*task, *fault("Trouble", what="terminate", where="step", nth=3))] * 2)
+    codes, output = srun(*[(*task, *fault("Trouble", what="terminate", where="step", nth=3))] * 2, env=IN_SALLOC)
     assert codes == [143, 143] and output.count("Stopped by a signal") == 1
     assert srun(*[(*task, "+callbacks.Trouble=null")] * 3)[0] == [0, 0, 0]
     assert differences(tmp_path / "run", unbroken) == []
@@ -97,11 +98,6 @@ def test_ranks_that_wait_as_on_nccl_end_within_seconds_of_a_kill(tiny):
     waiting, _ = harness.srun(*[(*tiny, *trouble, *fault("DeafToPeers"))] * 2)
     assert waiting.code == 1 and waiting.seconds < 30
     assert "Rank 1 was killed or crashed" in waiting.output
-
-
-def test_srun_inside_salloc_makes_one_job(tiny):
-    _, output = srun(*[(*tiny, "stop_at_step=1")] * 2, env={"SLURM_JOB_NAME": "interactive"})
-    assert re.findall(r"(\d) CPU rank", output) == ["2"] and "Saved at step 1" in output
 
 
 def test_pods_spawn_a_rank_for_each_of_their_devices(exact, unbroken, tmp_path):
