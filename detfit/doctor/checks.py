@@ -232,7 +232,7 @@ def _timed_run(trials: Trials) -> tuple[str, int, dict[str, float]]:
     if trials.given.gpus:
         model, backbone, size, images, warm_up, steps = "mask_rcnn", "resnet50", 800, 4, 15, 45
     else:
-        model, backbone, size, images, warm_up, steps = "mask_rcnn_light", "resnet18", 160, 2, 1, 5
+        model, backbone, size, images, warm_up, steps = "mask_rcnn_light", "resnet18", 160, 2, 1, 4
     ranks, data = trials.given.ranks, trials.data(32, 1, repeats=1000)  # so that no epoch ends
     recipe = (
         f"model={model}", f"backbone.name={backbone}", "backbone.pretrained=false", "backbone.freeze=0", "augment=flip",

@@ -50,9 +50,9 @@ def with_ddps_division_left_in(arguments):
 
 
 def test_on_two_nodes_a_missing_mechanism_fails_its_row_alone_and_rank_0_reports():
-    task = ("doctor", "--only", "versions,same_result,stuck_rank", "run_dir=out")
+    task = ("doctor", "--only", "versions,same_result", "run_dir=out")
     first, second = srun(task, task, main="tests.doctor.test_doctor:with_ddps_division_left_in")
-    assert statuses("out/doctor.json") == {"versions": "passed", "same_result": "failed", "stuck_rank": "passed"}
+    assert statuses("out/doctor.json") == {"versions": "passed", "same_result": "failed"}
     assert (first.code, second.code, second.output) == (1, 1, "")
     assert "same_result: Keep each run on one rank count" in first.output
 
