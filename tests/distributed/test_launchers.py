@@ -101,10 +101,13 @@ def test_ranks_that_wait_as_on_nccl_end_within_seconds_of_a_kill(tiny):
 
 
 def test_pods_spawn_a_rank_for_each_of_their_devices(exact, unbroken, tmp_path):
-    task = (*exact, "trainer.devices=2", "run_dir=run", *fault("Trouble", what="terminate", where="step", rank=3))
+    """Ranks are spawned on a GPU. `pytest --spawn` sends every test that way."""
+    trouble = fault("Trouble", what="terminate", where="validation", rank=3)
+    task = (*exact, *fault("ShowSetting"), *trouble, "trainer.devices=2", "run_dir=run")
     stopped = harness.pods(task, task, spawn=True)
     assert [outcome.code for outcome in stopped] == [143, 143] and "4 CPU ranks" in stopped[0].output
-    harness.run("train", "resume=run", "+callbacks.Trouble=null")
+    assert "rank 3 of 4 on cpu: spawn, gloo, inference mode" in stopped[1].output
+    harness.run("train", "resume=run", "+callbacks.Trouble=null", "+callbacks.ShowSetting=null")
     assert differences(tmp_path / "run", unbroken) == []
 
 

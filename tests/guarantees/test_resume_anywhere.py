@@ -100,15 +100,6 @@ def test_a_signal_saves_and_exits(tiny, tmp_path, number, victim, code):
     assert checkpoint(tmp_path / "run")["global_step"] == rows(tmp_path / "run")[-1]["step"]
 
 
-def test_a_spawned_rank_and_its_workers_outlast_a_signal(tiny, tmp_path):
-    """Ranks are spawned on a GPU. `pytest --spawn` sends every test that way."""
-    with Command(*tiny, *fault("ShowSetting"), "epochs=500", "data.workers=1", "run_dir=run", spawn=True) as job:
-        job.wait_until(lambda: "rank 0 of 1 on cpu: spawn, gloo, inference mode" in job.output)
-        job.signal_group(signal.SIGTERM)
-        assert job.wait(20).code == 143
-    assert checkpoint(tmp_path / "run")["global_step"] == rows(tmp_path / "run")[-1]["step"]
-
-
 def test_no_process_outlives_a_killed_launcher(tiny, tmp_path):
     with Command(*tiny, "epochs=500", "trainer.devices=2", "data.workers=1", "run_dir=run") as job:
         job.wait_until(lambda: rows(tmp_path / "run"))
