@@ -37,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _run(options: argparse.Namespace) -> None:
     if options.multirun and (options.command != "train" or options.cfg):
         raise UserError("--multirun goes with train only, and without --cfg.")
+    if options.only and options.command != "doctor":
+        raise UserError("--only goes with doctor only.")
     arguments: tuple[Any, ...] = (options.overrides, options.config_dir)
     if not options.multirun:
         arguments = (request := request_for(options.command, *arguments),)
@@ -47,7 +49,7 @@ def _run(options: argparse.Namespace) -> None:
     module = importlib.import_module(f"detfit.commands.{'sweep' if options.multirun else command.module}")
     if command.has_ranks:
         importlib.import_module("detfit.distributed.launch").allow_fork()
-    module.run(*arguments)
+    module.run(*arguments, **{"only": options.only.split(",")} if options.only else {})
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--cfg", "-c", action="store_true", help="print every setting and exit")
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="your own config groups and Python modules")
     parser.add_argument("--multirun", "-m", action="store_true", help="train once for each combination: seed=0,1")
+    parser.add_argument("--only", metavar="CHECK,...", help="run only these of doctor's checks")
     parser.add_argument("--version", action="version", version=f"detfit {__version__}")
     return parser
 

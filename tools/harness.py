@@ -3,7 +3,6 @@
 Each command is forked from a server that has imported torch already, which saves seconds a run.
 """
 
-import json
 import multiprocessing
 import os
 import pkgutil
@@ -19,23 +18,8 @@ from typing import Any
 
 import psutil
 
-TINY = (
-    "+experiment=coco_seg",
-    "backbone.name=test_resnet",
-    "backbone.pretrained=false",
-    "backbone.freeze=0",
-    "model.fpn_channels=16",
-    "model.box_layers=[32]",
-    "model.rois_per_image=16",
-    "model.mask_channels=8",
-    "model.mask_convs=1",
-    "model.score_threshold=0.25",  # few detections, which makes validation and the report cheap
-    "image_size=64",
-    "val.every_epochs=1",
-    "logger=none",
-    "trainer.precision=32-true",
-)
-"""A Mask R-CNN that takes a step in a few hundredths of a second, and downloads nothing."""
+from detfit.doctor.comparing import checkpoint, differences, distance, rows  # noqa: F401 (for the tools and the tests)
+from detfit.doctor.trials import TINY  # noqa: F401
 
 WITH_FAULTS = ("--config-dir", str(Path(__file__).parent))
 
@@ -201,39 +185,6 @@ def fault(name: str, **arguments: object) -> tuple[str, ...]:
     """The arguments that add a callback from faults.py."""
     fields = "".join(f",{key}:{value!r}" for key, value in arguments.items())
     return (*WITH_FAULTS, f"+callbacks.{name}={{_target_:faults.{name}{fields}}}")
-
-
-def rows(run_dir: Path, name: str = "metrics.jsonl") -> list[dict[str, Any]]:
-    text = (run_dir / name).read_text() if (run_dir / name).exists() else ""
-    return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
-
-
-def checkpoint(run_dir: Path, name: str = "last.ckpt") -> dict[str, Any]:
-    import torch
-
-    return torch.load(run_dir / "checkpoints" / name, map_location="cpu", weights_only=True)
-
-
-def distance(first: Mapping[str, Any], second: Mapping[str, Any]) -> float:
-    return sum(float((first[name].double() - second[name].double()).square().sum()) for name in first) ** 0.5
-
-
-def differences(run_dir: Path, other: Path) -> list[str]:
-    """What is not the same, bit for bit, at the end of two runs."""
-    import torch
-
-    def tensors(content: dict[str, Any]) -> list[Any]:
-        moments = [tensor for state in content["optimizer_states"][0]["state"].values() for tensor in state.values()]
-        return [*content["state_dict"].values(), *content["ema"].values(), *moments]
-
-    found = [] if rows(run_dir) == rows(other) else ["metrics.jsonl"]
-    for name in ("last.ckpt", "best.ckpt"):
-        first, second = checkpoint(run_dir, name), checkpoint(other, name)
-        if not all(torch.equal(a, b) for a, b in zip(tensors(first), tensors(second), strict=True)):
-            found.append(f"the tensors of {name}")
-        if (first["global_step"], first["detfit"]["state"]) != (second["global_step"], second["detfit"]["state"]):
-            found.append(f"the state of {name}")
-    return found
 
 
 def _agent(arguments: list[str]) -> None:

@@ -8,7 +8,7 @@ from detfit.data.plan import Sharding
 from detfit.distributed.external import run_as_rank
 from detfit.distributed.launch import launch
 from detfit.distributed.rank import RankContext
-from detfit.distributed.topology import find_topology
+from detfit.distributed.topology import Topology, find_topology
 from detfit.distributed.watchdog import Watchdog
 from detfit.messages import logger
 from detfit.models.build import resize_for
@@ -22,9 +22,9 @@ from detfit.training.setup.joining import require_same_request, share_job
 from detfit.training.setup.prepare import prepare
 
 
-def run(request: Request) -> TrainResult:
+def run(request: Request, topology: Topology | None = None) -> TrainResult:
     limit_kernel_caches()
-    topology = find_topology(request.config.trainer)
+    topology = topology or find_topology(request.config.trainer)
     if topology.launcher is not None:
         return run_as_rank(partial(_join_and_fit, request), topology, request.config.guards.hang_seconds)
     with ExitStack() as held:

@@ -75,7 +75,7 @@ def _run(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_se
     assert launcher is not None
     context = RankContext(topology, launcher.rank, launcher.local_rank, launcher.node)
     torch.set_num_threads(threads)
-    store, group_store = _meet(launcher, topology.ranks, max(hang_seconds, _LEAST_ARRIVAL_SECONDS))
+    store, group_store = meet(launcher, topology.ranks, max(hang_seconds, _LEAST_ARRIVAL_SECONDS))
 
     place = launcher.host, context.rank, topology.ranks
     watchdog = Watchdog(
@@ -104,7 +104,7 @@ def _run(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_se
         raise echo from None
 
 
-def _meet(launcher: Launcher, ranks: int, seconds: float) -> tuple[dist.Store, dist.Store]:
+def meet(launcher: Launcher, ranks: int, seconds: float) -> tuple[dist.Store, dist.Store]:
     """Two connections to a part of the launcher's store that no earlier attempt of this job has used."""
     hosts = launcher.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     advice = f"Check that {launcher.name} starts all {ranks} ranks (in an sbatch script, put srun before the command)"

@@ -10,8 +10,9 @@ from detfit.data.batches import TrainingBatches
 from detfit.data.demo import write_shapes
 from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
+from detfit.doctor.comparing import deviations
 from detfit.structures import Resize
-from harness import TINY, checkpoint, differences, distance, fault, rows, run
+from harness import TINY, checkpoint, differences, fault, rows, run
 from tests.helpers import initial_weights, load, own_backbone, tiny_config, tiny_model, truncate
 
 
@@ -26,14 +27,10 @@ def in_order(by_rank):
 
 
 def assert_same_run(folder, reference):
-    steps, expected = ([row for row in rows(f) if "train/lr" in row] for f in (folder, reference))
-    assert len(steps) == 5
-    assert [row["train/lr"] for row in steps] == [row["train/lr"] for row in expected]
-    # AdamW hides a wrong scale of the gradient, so the norm is compared as well.
-    for key in ("train/loss", "train/grad_norm"):
-        assert [row[key] for row in steps] == pytest.approx([row[key] for row in expected], rel=1e-3)
-    weights, expected_weights = checkpoint(folder)["state_dict"], checkpoint(reference)["state_dict"]
-    assert distance(weights, expected_weights) < 1e-3 * distance(initial_weights(), expected_weights)
+    assert sum("train/lr" in row for row in rows(folder)) == 5
+    found = deviations(folder, reference, initial_weights())
+    assert found["steps"] == found["lr"] == 0
+    assert all(value < 1e-3 for value in found.values()), found
 
 
 @pytest.mark.parametrize(
