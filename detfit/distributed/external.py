@@ -44,7 +44,8 @@ def run_as_rank(work: Callable[[RankContext, Watchdog], T], topology: Topology, 
         for n in range(1, topology.local_ranks) if launcher.one_per_node else ():
             own = replace(topology, launcher=replace(launcher, rank=launcher.rank + n, local_rank=n))
             with starting_processes() as processes:
-                other = processes.Process(target=_other_rank_main, args=(os.getpid(), work, own, hang_seconds, threads))
+                arguments = (signals.Parent(), _other_rank_main, work, own, hang_seconds, threads)
+                other = processes.Process(target=signals.run_as_child, args=arguments)
                 other.start()
                 others.append(other)
         return _run(work, topology, hang_seconds, threads)
@@ -55,8 +56,7 @@ def run_as_rank(work: Callable[[RankContext, Watchdog], T], topology: Topology, 
             other.kill()
 
 
-def _other_rank_main(parent_pid: int, *arguments: Any) -> NoReturn:
-    signals.die_with(parent_pid)
+def _other_rank_main(*arguments: Any) -> NoReturn:
     code = 0
     try:
         _run(*arguments)

@@ -111,8 +111,8 @@ class _RankProcess:
     def __init__(self, processes: Any, context: RankContext, port: int) -> None:
         self._pipe, far_end = processes.Pipe()
         self._results: list[Any] = []
-        arguments = (context, far_end, port, os.getpid(), threads_for_each(context.topology))
-        self.process = processes.Process(target=_rank_main, args=arguments, name=f"Rank {context.rank}")
+        arguments = (signals.Parent(), _rank_main, context, far_end, port, threads_for_each(context.topology))
+        self.process = processes.Process(target=signals.run_as_child, args=arguments, name=f"Rank {context.rank}")
         self.process.start()
         far_end.close()
 
@@ -160,8 +160,7 @@ def _supervise(processes: Sequence[BaseProcess], store: dist.Store, hang_seconds
         raise recorded_failure(store) or DetfitError("A rank failed, and could not say why.")
 
 
-def _rank_main(context: RankContext, pipe: Connection, port: int, launcher_pid: int, threads: int) -> None:
-    signals.die_with(launcher_pid)
+def _rank_main(context: RankContext, pipe: Connection, port: int, threads: int) -> None:
     for number in signals.STOP_SIGNALS:  # for the moments before and after `connected`, when there is nothing to save
         signal.signal(number, lambda *_: None)
     torch.set_num_threads(threads)

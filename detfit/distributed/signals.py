@@ -112,3 +112,24 @@ def die_with(parent_pid: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:
         os._exit(1)
+
+
+class Parent:
+    """This process, as the first argument of `run_as_child`.
+
+    A spawned child imports torch while it unpickles the other arguments, which takes seconds. Unpickling this one
+    calls `die_with` before that.
+    """
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Callable[[int], None], tuple[int]]:
+        return die_with, (self.pid,)
+
+
+def run_as_child(parent: Parent | None, main: Callable[..., object], *arguments: object) -> None:
+    """The target for a process that must not outlive its parent."""
+    if parent is not None:  # forked, so nothing was unpickled
+        die_with(parent.pid)
+    main(*arguments)

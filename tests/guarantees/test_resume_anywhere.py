@@ -109,6 +109,20 @@ def test_no_process_outlives_a_killed_launcher(tiny, tmp_path):
         assert job.group() == []
 
 
+def test_a_spawned_rank_dies_with_its_launcher_even_during_its_imports(tiny):
+    with Command(*tiny, spawn=True) as job:
+        job.wait_until(lambda: any("libtorch" in part.path for rank in job.ranks() for part in own_maps(rank)))
+        (rank,) = job.ranks()
+        rank.suspend()  # so that it cannot get to the end of its imports
+        rank.parent().kill()
+        job.wait(5)
+
+
+def own_maps(process):
+    """Until it has started Python afresh, a spawned process has its parent's."""
+    return process.memory_maps() if "spawn_main" in " ".join(process.cmdline()) else []
+
+
 def test_early_stopping_counts_across_a_resume(tiny, tmp_path):
     recipe = (*tiny, "epochs=10", "val.patience=2", "optim.lr=1e-12")  # so that nothing ever improves
     run(*recipe, "run_dir=run", "stop_at_step=9")
