@@ -131,7 +131,8 @@ class BatchTruth(Sequence[Instances]):
         return self._instances[selection]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)})
+        changed: dict[str, Any] = {name: change(own) for name, own in vars(self).items() if isinstance(own, Tensor)}
+        return replace(self, **changed)
 
     @cached_property
     def _instances(self) -> list[Instances]:

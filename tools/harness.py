@@ -210,6 +210,7 @@ def _main(
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     torch.set_num_threads(threads)
+    multiprocessing.set_start_method(None, force=True)  # as in a fresh process; else each loader starts a server
     if spawn:
         launch.allow_fork = lambda: None
     pkgutil.resolve_name(main)(arguments)

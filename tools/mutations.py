@@ -23,8 +23,8 @@ MUTATIONS = {
     ),
     "padding depends on the micro-batch": (
         "data/batches.py",
-        "[transform.size for transform in transforms]",
-        "[transform.size for transform in transforms] + [(32 * self.sharding.pass_size, 1)]",
+        "for size in originals]",
+        "for size in originals] + [(32 * self.sharding.pass_size, 1)]",
         "same_result",
         "only_a_memory_setting",
     ),
@@ -157,8 +157,8 @@ MUTATIONS = {
     ),
     "empty tensors made on the CPU": (
         "models/rcnn/geometry.py",
-        "candidates.new_zeros(len(candidates),",
-        "torch.zeros(len(candidates),",
+        "truth.new_zeros(len(truth),",
+        "torch.zeros(len(truth),",
         "right_device",
         "made_on_its_device",
     ),

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from detfit.config.compose import Request
 from detfit.config.schema import Config
 from detfit.data.coco_json import read_results, with_user_ids
@@ -135,7 +133,7 @@ def _predict_and_score(task: _Task, folder: Path | None, context: RankContext) -
     split = task.dataset.splits[task.split]
     check_shared_memory(split, resize, None, config.micro_batch_size, config.data.workers, context.topology)
     validation = Validation(task.dataset, task.split, spec.classes, resize, config, context)
-    with progress_bar("eval", len(validation), "batch", shown=context.rank == 0) as bar, torch.inference_mode():
+    with progress_bar("eval", len(validation), "batch", shown=context.rank == 0) as bar:
         for item in validation:
             validation.add(item, detect(model, item, precision, context.device))
             bar.update()

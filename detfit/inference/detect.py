@@ -9,7 +9,7 @@ from detfit.models.precision import autocast
 from detfit.structures import Instances, Row
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def detect(
     model: Detector, item: RankBatch, precision: str, device: torch.device, least_score: float | None = None
 ) -> dict[int, Instances]:

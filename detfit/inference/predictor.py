@@ -13,6 +13,7 @@ from detfit.data.batches import InferenceBatches
 from detfit.data.drawing import draw, shapes_of_rows
 from detfit.data.images import UnreadableImageError, decode, to_rgb
 from detfit.data.masks import rle_pixels
+from detfit.distributed.machine import require_working_driver
 from detfit.errors import UserError
 from detfit.inference.detect import as_rows, detect
 from detfit.inference.stored import StoredModel
@@ -84,6 +85,8 @@ class Predictor:
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         self.classes, self.threshold = stored.spec.classes, stored.threshold
         self._config, self._spec, self._device = stored.config, stored.spec, device
+        if device.type == "cuda":
+            require_working_driver()
         self._model = stored.build().to(device)
         self._resize = resize_for(stored.config, stored.spec, self._model.pad_multiple)
         self._precision = resolve_precision(stored.config, device.type == "cuda")

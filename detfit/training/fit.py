@@ -69,7 +69,8 @@ def fit(job: Job, context: RankContext) -> TrainResult:
             model, config, precision, timeline.total_steps, job.state, controller.flags, advice, activity
         )
         if context.rank == 0:
-            probe(model, config, resize, precision, context.device)
+            with activity.during("trial step", long_call=not context.topology.gpus):  # a CPU waits busily for a GPU
+                probe(model, config, resize, precision, context.device)
         own = [instantiate_as(Callback, target) for target in config.callbacks.values() if target]
         if config.compile:
             compile_layers(model, config.size_buckets is not None, config.exact)
@@ -83,7 +84,6 @@ def fit(job: Job, context: RankContext) -> TrainResult:
             default_root_dir=job.run_dir,
             use_distributed_sampler=False,
             reload_dataloaders_every_n_epochs=1,
-            inference_mode=False,  # Lightning would use it on NCCL only, where CPU tests cannot see its faults
             num_sanity_val_steps=0,
             log_every_n_steps=1,
             enable_progress_bar=False,

@@ -23,9 +23,9 @@ try:
 except detfit.UserError as error:
     print(error)
 with hydra.initialize(version_base="1.3"):
-    ranks = {{"devices": 2, "accelerator": "cpu"}}
+    ranks = {{"accelerator": "cpu"}}
     result = detfit.train(*{tiny}, data={data!r}, epochs=1, run_dir="my run", trainer=ranks)
-    metrics = detfit.evaluate(checkpoint=result.best_checkpoint, trainer={{"accelerator": "cpu"}})
+    metrics = detfit.evaluate(checkpoint=result.best_checkpoint, trainer=ranks)
 print(result.finished, result.step, metrics["segm_ap"] == result.best_score)
 """
 

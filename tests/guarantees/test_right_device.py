@@ -34,19 +34,16 @@ def test_an_image_without_objects_moves_like_one_with(shapes, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_targets_for_an_image_without_objects_are_made_on_its_device(device, monkeypatch):
-    # `meta` has no values to select by, so here every candidate is sampled.
-    monkeypatch.setattr(
-        heads, "sample", lambda matches, identities, *_, **__: torch.arange(6, device=identities.device)
-    )
-    proposals = Proposals(torch.rand(6, 4, device=device), torch.arange(6, device=device))
-    results = []
-    for target in synthetic_batch([2, 0], Resize("longest", 64), 3, masks=True).to(device).targets:
-        regions = heads.assign_regions(proposals, target, seed=0, count=6)
-        masks = pooling.mask_targets(target.masks, regions.objects[: len(target)], regions.boxes[: len(target)], 28)
-        term = geometry.LossTerm.of(masks.mean(dim=(1, 2)), geometry.image_numbers([masks]), batch_size=1)
+def test_targets_for_an_image_without_objects_are_made_on_its_device(device):
+    numbers, results = torch.arange(6, device=device), []
+    proposals = Proposals(torch.rand(1, 6, 4, device=device), numbers[None], numbers[None] >= 0)
+    for count in (2, 0):
+        truth = synthetic_batch([count], Resize("longest", 64), 3, masks=True).to(device).truth
+        regions = heads.assign_regions(proposals, truth, numbers[:1], count=6)
+        masks = pooling.mask_targets(truth, 0 * numbers, regions.objects[0], regions.boxes[0], 28)
+        term = geometry.LossTerm.of(masks.mean(dim=(1, 2))[None], regions.real)
         results.append(
-            forms([*geometry.match(target.boxes, proposals.boxes, 0.3, 0.7, rescue=True), *regions, masks, *term])
+            forms([*geometry.match(truth.boxes, proposals.boxes, 0.3, 0.7, rescue=True), *regions, masks, *term])
         )
     assert results[0] == results[1]
     assert {form[0] for form in results[1]} == {device}
