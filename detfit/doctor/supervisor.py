@@ -1,0 +1,184 @@
+"""Running each trial in fresh processes, so that a crash or a hang ends only that trial.
+
+The process that the user or a launcher started is never a rank, and never touches a GPU. So it can fork a trial's
+ranks, which spares each the seconds of importing torch. Under torchrun or SLURM every process forks one, and rank 0's
+leads: it sends each trial to the others through the launcher's store, which works even where no collective does.
+"""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from itertools import count
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from detfit.distributed import signals
+from detfit.distributed.external import meet
+from detfit.distributed.topology import Launcher, Topology
+from detfit.errors import DetfitError, first_line
+
+_GRACE_SECONDS = 10
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Trial:
+    work: Callable[[Topology], Any]
+    env: dict[str, str]
+    seconds: float  # after which it is killed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one child. A failure is at the end of the output, after `error: `."""
+
+    succeeded: bool
+    output: str
+    value: Any = None
+
+
+class Supervisor:
+    def __init__(self, topology: Topology, patience_seconds: float) -> None:
+        """The launcher's processes wait `patience_seconds` for each other: at the start, and between two trials."""
+        self._topology, self._patience_seconds, self._orders = topology, patience_seconds, count()
+        self._store: dist.Store | None = None
+        self.rank, self._processes = 0, 1
+        if launcher := topology.launcher:
+            by_node = launcher.one_per_node
+            self.rank, self._processes = (launcher.node, topology.nodes) if by_node else (launcher.rank, topology.ranks)
+            self._store, _ = meet(replace(launcher, rank=self.rank), self._processes, patience_seconds)
+        port = (listener := socket.create_server((_LOOPBACK, 0))).getsockname()[1]
+        self._own_store = dist.TCPStore(
+            _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        self._as_launcher = Launcher("doctor", 0, 0, 0, _LOOPBACK, port)
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+
+    def forked(self, topology: Topology) -> Topology:
+        """The same ranks. Where no launcher has a process for them, this process takes the place of one."""
+        return replace(topology, launcher=topology.launcher or self._as_launcher)
+
+    def run(self, trial: Trial, topology: Topology) -> list[Outcome]:
+        """Runs the trial in a child for each of the launcher's processes, or in one child if `topology` has none."""
+        everywhere = topology.launcher not in (None, self._as_launcher)
+        number = self._send((trial, everywhere))  # the others hear of every trial, so they know how long to wait
+        deadline, own = time.monotonic() + trial.seconds + _GRACE_SECONDS, [topology]
+        if topology.launcher == self._as_launcher:
+            places = (replace(self._as_launcher, rank=n, local_rank=n) for n in range(topology.ranks))
+            own = [replace(topology, launcher=place) for place in places]
+        return self._in_children(trial, own) + (self._answers(number, deadline) if everywhere else [])
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """When this ends, the other processes end with the same exit code."""
+        code = 0
+        try:
+            yield
+        except BaseException as error:
+            code = getattr(error, "exit_code", 1)
+            raise
+        finally:  # the store may end with this process, so the others have to read first
+            self._answers(self._send(code), time.monotonic() + _GRACE_SECONDS)
+
+    def follow(self) -> int:
+        """Take part in rank 0's trials, and return its exit code."""
+        store, longest = self._store, 0.0
+        assert store is not None
+        while True:
+            number = next(self._orders)
+            try:
+                store.wait([f"order/{number}"], timedelta(seconds=longest + self._patience_seconds))
+                order = pickle.loads(store.get(f"order/{number}"))
+                if isinstance(order, int):
+                    _put(store, f"answer/{number}/{self.rank}", None)
+                    return order
+                trial, everywhere = order
+                longest = trial.seconds + _GRACE_SECONDS
+                if everywhere:
+                    (outcome,) = self._in_children(trial, [self._topology])
+                    _put(store, f"answer/{number}/{self.rank}", outcome)
+            except dist.DistError as error:
+                raise DetfitError(f"Rank {self.rank} lost rank 0: {first_line(error)}. See its output.") from None
+
+    def _send(self, order: tuple[Trial, bool] | int) -> int:
+        number = next(self._orders)
+        if self._store is not None:
+            _put(self._store, f"order/{number}", order)
+        return number
+
+    def _answers(self, number: int, deadline: float) -> list[Outcome]:
+        if (store := self._store) is None:
+            return []
+        keys = {rank: f"answer/{number}/{rank}" for rank in range(1, self._processes)}
+        while not store.check(list(keys.values())) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        silent = "error: Rank {} does not answer. Its process or its node has died or frozen."
+        return [
+            pickle.loads(store.get(key)) if store.check([key]) else Outcome(False, silent.format(rank))
+            for rank, key in keys.items()
+        ]
+
+    def _in_children(self, trial: Trial, topologies: list[Topology]) -> list[Outcome]:
+        processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        with tempfile.TemporaryDirectory() as folder:
+            logs, children = [Path(folder, f"{n}.log") for n in range(len(topologies))], []
+            for topology, log in zip(topologies, logs, strict=True):
+                log.touch()
+                arguments = (trial, topology, log, os.getpid(), self._threads)
+                children.append(child := processes.Process(target=_child_main, args=arguments))
+                child.start()
+            deadline = time.monotonic() + trial.seconds
+            return [_outcome(child, log, deadline) for child, log in zip(children, logs, strict=True)]
+
+
+def _put(store: dist.Store, key: str, value: object) -> None:
+    store.set(key, pickle.dumps(value))  # type: ignore[arg-type]  # it takes bytes too
+
+
+def _outcome(child: BaseProcess, log: Path, deadline: float) -> Outcome:
+    child.join(max(0, deadline - time.monotonic()))
+    code = child.exitcode
+    child.kill()  # whatever it has started dies with it
+    child.join(_GRACE_SECONDS)
+    output = log.read_text("utf-8", errors="replace")
+    if code == 0:
+        return Outcome(True, output, pickle.loads(log.with_suffix(".pickle").read_bytes()))
+    if code is None:
+        output += "\nerror: The trial ran out of time, and was killed. If it was only slow, raise guards.hang_seconds."
+    elif "\nerror: " not in f"\n{output}":
+        output += f"\nerror: The trial's process ended with code {code}, and did not say why."
+    return Outcome(False, output)
+
+
+def _child_main(trial: Trial, topology: Topology, log: Path, parent_pid: int, threads: int) -> None:
+    signals.die_with(parent_pid)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    # As with torchrun's agent, the store is already there, and rank 0 must not open another on its port.
+    os.environ.update(trial.env, TORCHELASTIC_USE_AGENT_STORE="True")
+    torch.set_num_threads(threads)
+    code = 0
+    try:
+        log.with_suffix(".pickle").write_bytes(pickle.dumps(trial.work(topology)))
+    except Exception as error:
+        message = error if isinstance(error, DetfitError) else traceback.format_exc()
+        os.write(descriptor, f"\nerror: {message}\n".encode(errors="replace"))
+        code = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # an ordinary exit would wait for half-finished collectives
