@@ -84,6 +84,7 @@ checkpoint: null
 split: val
 annotations: null
 predictions: null
+baseline: null          # a checkpoint or a results file for eval to compare with
 source: null
 threshold: null         # null: the run's best-F1 threshold
 output: null

@@ -1,7 +1,7 @@
 """`detfit eval`: a checkpoint on a dataset, or a results file against an annotation file."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from detfit.config.compose import Request
 from detfit.config.schema import Config
 from detfit.data.coco_json import read_results, with_user_ids
 from detfit.data.dataset import Dataset
+from detfit.data.index import Split
 from detfit.data.intake import announce, load_annotations, load_dataset
 from detfit.distributed import collectives
 from detfit.distributed.external import run_as_rank
@@ -17,7 +18,7 @@ from detfit.distributed.launch import launch
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import find_topology
 from detfit.errors import StoppedError, UserError
-from detfit.evaluation.result import Evaluation
+from detfit.evaluation.result import Difference, Evaluation
 from detfit.evaluation.scoring import METRIC_NAMES
 from detfit.inference.detect import detect
 from detfit.inference.stored import StoredModel, open_model
@@ -30,6 +31,7 @@ from detfit.report.findings import findings
 from detfit.report.page import never_fatal, write_page
 from detfit.runs.folder import output_folder
 from detfit.storage import write_json
+from detfit.structures import Row
 from detfit.training.setup.checks import check_shared_memory
 from detfit.training.setup.joining import require_same_request
 
@@ -41,6 +43,7 @@ class _Task:
     model: StoredModel
     dataset: Dataset
     split: str
+    baseline: StoredModel | list[Row] | None
 
 
 def run(request: Request) -> dict[str, Any]:
@@ -58,17 +61,24 @@ def run(request: Request) -> dict[str, Any]:
 
 
 def _evaluate_results(config: Config, annotations: Path, predictions: Path) -> dict[str, Any]:
+    if config.baseline and not _is_results(config.baseline):
+        raise UserError(
+            "Without the images, the baseline has to be a results file (.json). To compare with a checkpoint, give "
+            "that as checkpoint=CKPT, and the results as baseline."
+        )
     dataset = load_annotations(annotations, config.data)
     announce(dataset)
     dataset.require_objects("val", masks=False)
     split = dataset.splits["val"]
-    rows = read_results(predictions, split)
-    truth_has_masks = bool(split.objects.has_mask.any())
-    has_masks = truth_has_masks and (not rows or any("segmentation" in row for row in rows))
+    results = [read_results(Path(path), split) for path in (predictions, config.baseline) if path]
     with output_folder(config.run_dir, "eval", _OUTPUTS[:1]) as folder:
-        kinds = ("bbox", "segm") if has_masks else ("bbox",)
-        evaluation = score_split(dataset, "val", rows, list(range(len(split))), kinds, config.val.engine)
-        return _write(evaluation, dataset, "val", folder, str(predictions))
+        scored = [_score_results(rows, dataset, "val", list(range(len(split))), config) for rows in results]
+        return _write(dataset, "val", folder, str(predictions), *scored)
+
+
+def _score_results(rows: list[Row], dataset: Dataset, split: str, images: list[int], config: Config) -> Evaluation:
+    has_masks = dataset.splits[split].objects.has_mask.any() and (not rows or any("segmentation" in r for r in rows))
+    return score_split(dataset, split, rows, images, ("bbox", "segm") if has_masks else ("bbox",), config.val.engine)
 
 
 def _evaluate_model(request: Request) -> dict[str, Any]:
@@ -105,7 +115,24 @@ def _plan(request: Request) -> _Task:
     dataset.require_objects(split, masks=False)
     if model.config.model.masks and not dataset.splits[split].objects.has_mask.any():
         logger.warning(f"The {split} split has no masks, so the mask metrics are null.")
-    return _Task(model, dataset, split)
+    return _Task(model, dataset, split, _open_baseline(request, dataset.splits[split]))
+
+
+def _open_baseline(request: Request, split: Split) -> StoredModel | list[Row] | None:
+    path = request.config.baseline
+    if path is None:
+        return None
+    if not _is_results(path):
+        return open_model(replace(request, config=request.config.model_copy(update={"checkpoint": path})), "eval")
+    if len(split.sources) > 1:
+        raise UserError(
+            "A results file has the ids of one dataset, and this is several. Give a checkpoint as baseline."
+        )
+    return read_results(Path(path), split)
+
+
+def _is_results(path: str) -> bool:
+    return path.lower().endswith(".json")
 
 
 def _choose_split(model: StoredModel) -> tuple[Dataset, str]:
@@ -124,15 +151,33 @@ def _choose_split(model: StoredModel) -> tuple[Dataset, str]:
 
 
 def _predict_and_score(task: _Task, folder: Path | None, context: RankContext) -> dict[str, Any]:
-    config, spec = task.model.config, task.model.spec
+    config, dataset, content = task.model.config, task.dataset, None
+    evaluation = _validate(task.model, dataset, task.split, context)
+    baseline = (
+        _validate(task.baseline, dataset, task.split, context) if isinstance(task.baseline, StoredModel) else None
+    )
+    if evaluation is not None and folder is not None:
+        with context.activity.during("saving", long_call=True):
+            if isinstance(task.baseline, list):
+                baseline = _score_results(task.baseline, dataset, task.split, evaluation.images, config)
+            rows = with_user_ids(evaluation.predictions, dataset.splits[task.split])
+            write_json(folder / "predictions.json", rows, indent=None)
+            subject = config.checkpoint or "a pretrained model"
+            content = _write(dataset, task.split, folder, subject, evaluation, baseline)
+    return collectives.broadcast(content)
+
+
+def _validate(stored: StoredModel, dataset: Dataset, split: str, context: RankContext) -> Evaluation | None:
+    """All ranks predict, and rank 0 gets the evaluation."""
+    config, spec = stored.config, stored.spec
     configure_kernels(config.exact)
     with context.activity.during("set-up", long_call=True):
-        model = task.model.build().to(context.device)
+        model = stored.build().to(context.device)
     precision = resolve_precision(config, context.device.type == "cuda")
     resize = resize_for(config, spec, model.pad_multiple)
-    split = task.dataset.splits[task.split]
-    check_shared_memory(split, resize, None, config.micro_batch_size, config.data.workers, context.topology)
-    validation = Validation(task.dataset, task.split, spec.classes, resize, config, context)
+    images = dataset.splits[split]
+    check_shared_memory(images, resize, None, config.micro_batch_size, config.data.workers, context.topology)
+    validation = Validation(dataset, split, spec.classes, resize, config, context)
     with progress_bar("eval", len(validation), "batch", shown=context.rank == 0) as bar:
         for item in validation:
             validation.add(item, detect(model, item, precision, context.device))
@@ -140,27 +185,45 @@ def _predict_and_score(task: _Task, folder: Path | None, context: RankContext) -
     _, stop_signal, evaluation = validation.finish()
     if stop_signal:
         raise StoppedError("Stopped by a signal. Nothing was written.", stop_signal)
-    content = None
-    if evaluation is not None and folder is not None:
-        with context.activity.during("saving", long_call=True):
-            rows = with_user_ids(evaluation.predictions, split)
-            write_json(folder / "predictions.json", rows, indent=None)
-            content = _write(evaluation, task.dataset, task.split, folder, config.checkpoint or "a pretrained model")
-    return collectives.broadcast(content)
+    return evaluation
 
 
-def _write(evaluation: Evaluation, dataset: Dataset, split: str, folder: Path, subject: str) -> dict[str, Any]:
-    content = evaluation.as_json()
+def _write(
+    dataset: Dataset, split: str, folder: Path, subject: str, evaluation: Evaluation, baseline: Evaluation | None = None
+) -> dict[str, Any]:
+    content, differences = evaluation.as_json(), {}
+    if baseline is not None:
+        if baseline.images != evaluation.images:
+            raise UserError("Some images could be read for one model only. Check the dataset's disk, and run again.")
+        differences = evaluation.against(baseline)
+        content["baseline"] = {f"{kind}_ap": found._asdict() for kind, found in differences.items()}
+    verdicts = [_verdict(kind, found) for kind, found in differences.items()]
+    if baseline is not None and not differences:
+        verdicts = ["There are too few images to compare with the baseline."]
     write_json(folder / "metrics.json", content)
     with never_fatal():
-        write_page(folder, f"Evaluation of {subject}.", findings(evaluation, dataset, split), dataset.problems.rows())
+        status = " ".join([f"Evaluation of {subject}.", *verdicts])
+        write_page(folder, status, findings(evaluation, dataset, split), dataset.problems.rows())
+    print("\n".join([_table(evaluation), *verdicts]), flush=True)
+    logger.info(f"Scored {len(evaluation.images)} images. Report: {folder / 'report.html'}")
+    return content
+
+
+def _table(evaluation: Evaluation) -> str:
     rows = [("", *evaluation.scores)]
     rows += [(name, *(_cell(scores.metrics[name]) for scores in evaluation.scores.values())) for name in METRIC_NAMES]
     for source, by_kind in evaluation.by_source.items():
         rows.append((f"ap of {source}", *(_cell(scores.metrics["ap"]) for scores in by_kind.values())))
-    print(table(rows), flush=True)
-    logger.info(f"Scored {len(evaluation.images)} images. Report: {folder / 'report.html'}")
-    return content
+    bounds = (" to ".join(map(_cell, both)) if both else "-" for both in evaluation.intervals().values())
+    return table([*rows, ("ap, 95% interval", *bounds)])
+
+
+def _verdict(kind: str, found: Difference) -> str:
+    low, high = found.interval
+    return (
+        f"{kind}_ap differs from the baseline's {found.baseline:.3f} by {found.difference:+.3f} (95% interval "
+        f"{low:+.3f} to {high:+.3f}): {'more than' if found.beyond_luck else 'within'} the luck of these images."
+    )
 
 
 def _cell(value: float | None) -> str:

@@ -351,6 +351,7 @@ class Config(Section):
     split: Placement[Literal["train", "val", "test"]]
     annotations: Placement[Location | None]
     predictions: Placement[Location | None]
+    baseline: Placement[Location | None]
     source: Placement[Location | None]
     threshold: Placement[Fraction | None]
     output: Placement[Location | None]

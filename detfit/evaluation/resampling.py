@@ -5,7 +5,7 @@ Detections are matched once. A resample only changes how often each image counts
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,17 +17,6 @@ Interval = tuple[float, float]
 _RECALLS = np.linspace(0, 1, 101)
 _MANY_IMAGES = 500  # from here on the interval is narrow, and fewer resamples find it well enough
 _VALUES_AT_ONCE = 2**22
-
-
-class Difference(NamedTuple):
-    """One model's AP less another's, on the same images."""
-
-    value: float
-    interval: Interval | None
-
-    @property
-    def beyond_luck(self) -> bool:
-        return self.interval is not None and not self.interval[0] <= 0 <= self.interval[1]
 
 
 def draw_counts(images: int) -> np.ndarray:
@@ -54,7 +43,7 @@ def resampled_ap(
 
 
 def interval(resampled: np.ndarray) -> Interval | None:
-    """The middle 95%. None if there is no truth, or nothing to resample."""
+    """The middle 95%. None if there is no truth."""
     values = resampled[~np.isnan(resampled)]
     return tuple(np.percentile(values, [2.5, 97.5]).tolist()) if len(values) else None
 

@@ -1,11 +1,24 @@
 """Everything that one evaluation found, and its forms in metrics.json and metrics.jsonl."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from detfit.evaluation.errors import Errors
+from detfit.evaluation.resampling import Interval, draw_counts, interval, resampled_ap
 from detfit.evaluation.scoring import Scores, Truth
 from detfit.structures import Row
+
+
+class Difference(NamedTuple):
+    """An AP less a baseline's, on the same images."""
+
+    baseline: float
+    difference: float
+    interval: Interval
+    beyond_luck: bool
 
 
 @dataclass(frozen=True)
@@ -17,12 +30,35 @@ class Evaluation:
     by_source: dict[str, dict[str, Scores]]  # empty unless the dataset is combined
     errors: Errors
 
+    @cached_property
+    def _resampled(self) -> dict[str, np.ndarray]:
+        """Empty for one image, whose resamples are all alike."""
+        kinds = self.scores if len(self.images) > 1 else ()
+        return {
+            k: resampled_ap(self.truth, self.predictions, k, self.images, draw_counts(len(self.images))) for k in kinds
+        }
+
+    def intervals(self) -> dict[str, Interval | None]:
+        """By kind, where the AP of 95% of the images' resamples lies."""
+        return dict.fromkeys(self.scores) | {kind: interval(values) for kind, values in self._resampled.items()}
+
+    def against(self, baseline: "Evaluation") -> dict[str, Difference]:
+        """For each kind that both have. They meet the same resamples, so the luck that they share cancels out."""
+        found = {}
+        for kind in (kind for kind in self._resampled if kind in baseline._resampled):
+            own, other = (side.scores[kind].metrics["ap"] for side in (self, baseline))
+            bounds = interval(self._resampled[kind] - baseline._resampled[kind])
+            if own is not None and other is not None and bounds is not None:
+                found[kind] = Difference(other, own - other, bounds, not bounds[0] <= 0 <= bounds[1])
+        return found
+
     def _headline(self) -> dict[str, Any]:
         return _metrics(self.scores) | {"best_f1": self.errors.f1, "best_f1_threshold": self.errors.threshold}
 
     def as_json(self) -> dict[str, Any]:
         """The content of metrics.json."""
         content = self._headline() | {f"{kind}_ap_by_class": s.ap_by_class for kind, s in self.scores.items()}
+        content |= {f"{kind}_ap_interval": bounds and list(bounds) for kind, bounds in self.intervals().items()}
         content |= {"images": len(self.images), "max_detections": self.truth.max_detections}
         sources = {name: _metrics(scores) for name, scores in self.by_source.items()}
         return content | ({"sources": sources} if sources else {})

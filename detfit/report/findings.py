@@ -39,6 +39,7 @@ def findings(evaluation: Evaluation, dataset: Dataset, split_name: str) -> dict[
         "images": len(evaluation.images),
         "classes": list(dataset.classes),
         "scores": {kind: vars(scores) for kind, scores in evaluation.scores.items()},
+        "intervals": evaluation.intervals(),
         "threshold": errors.threshold,
         "precision": errors.precision,
         "recall": errors.recall,

@@ -4,7 +4,7 @@ from typing import Any
 
 from detfit.config.checking import flatten, missing_keys, nest
 
-ADDED_KEYS: dict[str, Any] = {"compile": False, "size_buckets": None}
+ADDED_KEYS: dict[str, Any] = {"compile": False, "size_buckets": None, "baseline": None}
 """Each config key or section that is newer than format 1, with the value that keeps an older run's behaviour."""
 
 

@@ -1,8 +1,14 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import detfit
 from detfit.evaluation import resampling
 from detfit.evaluation.scoring import Truth, score
+from harness import run
+from tests.helpers import coco, write_text
 
 
 def boxes(random, images, quality):
@@ -52,3 +58,47 @@ def test_without_truth_there_is_no_interval_and_without_detections_it_is_zero():
     counts, empty = resampling.draw_counts(8), Truth(truth.classes, truth.sizes, [], 100)
     assert resampling.interval(resampling.resampled_ap(empty, found, "bbox", range(8), counts)) is None
     assert resampling.interval(resampling.resampled_ap(truth, [], "bbox", range(8), counts)) == (0, 0)
+
+
+def results_file(name, shifts):
+    """One detection for each image's object, moved to the right by so many pixels."""
+    rows = [
+        {"image_id": image, "category_id": 1, "bbox": [10 + shift, 20, 30, 40], "score": 1 - image / 100}
+        for image, shift in enumerate(shifts, 1)
+    ]
+    return write_text(Path(name), json.dumps(rows))
+
+
+@pytest.mark.parametrize(
+    ("shifts", "words"),
+    [([0, 8] * 6, "within"), ([8, 0] * 6, "within"), ([2, 10] * 6, "more than")],
+    ids=["the same", "as good, on other images", "a little worse on every image"],
+)
+def test_eval_says_whether_a_difference_is_more_than_luck(shifts, words, capsys):
+    write_text(Path("gt.json"), json.dumps(coco([{"image_id": n + 1} for n in range(12)], [{}] * 12)))
+    files = f"predictions={results_file('a.json', [0, 8] * 6)}", f"baseline={results_file('b.JSON', shifts)}"
+    metrics = detfit.evaluate("annotations=gt.json", *files, run_dir="out")
+    found, (low, high) = metrics["baseline"]["bbox_ap"], metrics["bbox_ap_interval"]
+    assert low < metrics["bbox_ap"] < high and found["beyond_luck"] == (words == "more than")
+    assert found["baseline"] + found["difference"] == pytest.approx(metrics["bbox_ap"])
+    page = Path("out/report.html").read_text()
+    assert f"{words} the luck" in capsys.readouterr().out and f"{words} the luck" in page
+    assert f"between {low:.3f} and {high:.3f}" in page
+
+
+def test_one_image_gives_no_interval_and_no_verdict(capsys):
+    write_text(Path("gt.json"), json.dumps(coco()))
+    files = ("annotations=gt.json", f"predictions={results_file('a.json', [0])}")
+    metrics = detfit.evaluate(*files, f"baseline={results_file('b.json', [9])}")
+    assert (metrics["bbox_ap_interval"], metrics["baseline"]) == (None, {})
+    assert "too few images" in capsys.readouterr().out
+    with pytest.raises(detfit.UserError, match="has to be a results file"):
+        detfit.evaluate(*files, "baseline=runs/first")
+
+
+def test_a_checkpoint_is_compared_with_another_and_with_its_own_results(trained, unbroken):
+    run("eval", f"checkpoint={trained}", f"baseline={unbroken}", "trainer.devices=2", "run_dir=first")
+    run("eval", f"checkpoint={trained}", "baseline=first/predictions.json", "run_dir=second")
+    other, itself = (json.loads(Path(name, "metrics.json").read_text())["baseline"] for name in ("first", "second"))
+    assert other["segm_ap"]["difference"] > 0.05 and other["segm_ap"]["beyond_luck"]
+    assert [found["interval"] for found in itself.values()] == [[0, 0], [0, 0]]
