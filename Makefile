@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-lowest lint
+.PHONY: demo test test-all test-fast test-lowest lint
 
 demo: .venv/.installed-onnx
 	$(BIN)/python -m detfit train +experiment=coco_seg
 
+# Three workers keep two cores busy, because many tests wait.
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal
+
+# Adds the tests marked variant.
+test-all: .venv/.installed-dev
+	$(BIN)/python -m pytest -n 3 --dist worksteal --all
 
 # Skips the tests that are slow or start a process.
 test-fast: .venv/.installed-dev

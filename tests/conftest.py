@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,10 +10,13 @@ from detfit.data.demo import write_shapes
 from harness import TINY, Command, run
 
 torch.set_num_threads(1)
+# With detfit's small cache, a tiny model spends a sixth of its time compiling kernels again.
+os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = os.environ["LRU_CACHE_CAPACITY"] = "1024"
 
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="skip the tests that are slow or start a process")
+    parser.addoption("--all", action="store_true", help="also run the tests marked variant")
     parser.addoption("--spawn", action="store_true", help="start all ranks afresh, as on a GPU; this is much slower")
 
 
@@ -28,6 +32,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU" if gpus == 1 else f"needs {gpus} GPUs")
     if item.get_closest_marker("slow") and item.config.getoption("fast"):
         pytest.skip("slow")
+    if item.get_closest_marker("variant") and not item.config.getoption("all"):
+        pytest.skip("a variant")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks through all that torch has imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -43,7 +43,7 @@ def compare(folder: Path, *command: str, backend: str = "inductor", **options: A
     first = (f"run_dir={compiled}", "compile=true", "trainer.devices=2", f"stop_at_step={STOP_AT_STEP}")
     run(*command, *watch, *first, **options)
     by_rank, halfway = [rows(folder, f"graphs-{rank}.jsonl") for rank in range(2)], checkpoint(compiled)["state_dict"]
-    run("train", *watch, f"resume={compiled}", "trainer.devices=1", **options)
+    run("train", *watch, f"resume={compiled}", "trust_code=true", "trainer.devices=1", **options)
     weights, expected = (checkpoint(run_dir)["state_dict"] for run_dir in (compiled, eager))
     return {
         "same names": list(weights) == list(expected),

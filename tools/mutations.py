@@ -181,7 +181,7 @@ MUTATIONS = {
         "self._trends[name].add(now, value)",
         "pass",
         "flat_memory",
-        "right_place and step",
+        "right_places",
     ),
 }
 

@@ -16,6 +16,7 @@ SCRIPT = """
 import hydra
 
 import detfit
+from detfit.distributed.launch import allow_fork
 
 print("the script starts")
 try:
@@ -25,6 +26,7 @@ except detfit.UserError as error:
 with hydra.initialize(version_base="1.3"):
     ranks = {{"accelerator": "cpu"}}
     result = detfit.train(*{tiny}, data={data!r}, epochs=1, run_dir="my run", trainer=ranks)
+    allow_fork()  # one spawned rank shows it, and each takes seconds to start
     metrics = detfit.evaluate(checkpoint=result.best_checkpoint, trainer=ranks)
 print(result.finished, result.step, metrics["segm_ap"] == result.best_score)
 """
@@ -33,7 +35,8 @@ print(result.finished, result.step, metrics["segm_ap"] == result.best_score)
 @pytest.mark.slow
 def test_a_hydra_script_without_a_main_guard_trains_on_spawned_ranks(shapes, tmp_path):
     script = write_text(tmp_path / "script.py", SCRIPT.format(tiny=TINY, data=str(shapes)))
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=bare_environment(), timeout=250)
+    env = bare_environment() | {"OMP_NUM_THREADS": "1"}  # a process with OpenMP's threads cannot fork
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=env, timeout=250)
     assert done.stdout.count("the script starts") == 1 and "batch_size=0 is not valid" in done.stdout
     assert done.stdout.endswith("True 4 True\n"), done.stderr
 

@@ -26,9 +26,8 @@ def test_passes_check_and_trains_from_its_root_alone(real_data, tmp_path, name):
     report = json.loads((tmp_path / "check.json").read_text())
     assert {split: (c["images"], c["instances"]) for split, c in report["splits"].items()} == COUNTS[name]
     assert report["has_masks"] == (name not in ("bccd_voc", "road_signs_yolo"))
-    run(
-        "train", *TINY, f"model.masks={report['has_masks']}", f"data.root={real_data / name}", "epochs=1", "run_dir=run"
-    )
+    quickly = ("epochs=1", "batch_size=16", "micro_batch_size=16", "model.anchors_per_image=32")
+    run("train", *TINY, *quickly, f"model.masks={report['has_masks']}", f"data.root={real_data / name}", "run_dir=run")
     assert "val/bbox_ap" in checkpoint(tmp_path / "run")["detfit"]["state"]["last_validation"]
 
 

@@ -73,7 +73,9 @@ def test_ranks_that_see_different_data_or_folders_are_caught(tiny, shapes, tmp_p
     assert codes == [2, 2] and "Rank 1 cannot see what rank 0 wrote" in output
 
 
-@pytest.mark.parametrize(("what", "rank"), [("hang", 1), ("freeze", 1), ("freeze", 0)])
+@pytest.mark.parametrize(
+    ("what", "rank"), [("hang", 1), pytest.param("freeze", 1, marks=pytest.mark.variant), ("freeze", 0)]
+)
 def test_a_stuck_task_is_named_without_a_launcher_of_ours(tiny, what, rank):
     codes, output = srun(
         *[(*tiny, *fault("Trouble", what=what, where="step", rank=rank, nth=2), "guards.hang_seconds=4")] * 2

@@ -8,7 +8,9 @@ from harness import checkpoint, fault, rows, run
 
 
 @pytest.fixture
-def long_run(tiny):
+def long_run(tiny, monkeypatch):
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # as users have it
+        monkeypatch.delenv(name)
     return (
         *tiny,
         "batch_size=2",
@@ -20,12 +22,11 @@ def long_run(tiny):
     )
 
 
-@pytest.mark.parametrize(("where", "process"), [("step", "rank 1"), ("loader", "loader worker 0 of rank 1")])
-def test_a_leak_is_reported_in_the_right_place(long_run, where, process):
-    output = run(*long_run, *fault("Leak", where=where, rank=1, megabytes=8)).output
-    assert re.findall(r"growing steadily in (.*), by \d+ MB a minute. At that rate it runs out in \d+", output) == [
-        process
-    ]
+def test_leaks_are_reported_in_the_right_places(long_run):
+    in_loader = "+callbacks.second={_target_:faults.Leak,where:loader,rank:0,megabytes:8}"
+    output = run(*long_run, *fault("Leak", where="step", rank=1, megabytes=8), in_loader).output
+    named = re.findall(r"growing steadily in (.*), by \d+ MB a minute. At that rate it runs out in \d+", output)
+    assert sorted(named) == ["loader worker 0 of rank 0", "rank 1"]
 
 
 def test_a_healthy_run_logs_its_memory_and_stays_quiet(long_run, tmp_path):

@@ -27,7 +27,7 @@ def named(*prefixes):
     ("setting", "prefixes"),
     [
         ("2", ("backbone.body.conv1", "backbone.body.bn1", "backbone.body.layer1")),
-        ("all", ("backbone",)),
+        pytest.param("all", ("backbone",), marks=pytest.mark.variant),
         ("[layer2,'*.layer4.*',rpn.head.conv]", ("backbone.body.layer2", "backbone.body.layer4", "rpn.head.conv")),
     ],
 )

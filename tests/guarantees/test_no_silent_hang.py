@@ -21,7 +21,7 @@ def blamed(output):
     [
         ("set-up", 1, 1, "set-up"),
         ("loader", 2, 2, "loading"),
-        ("loader", 0, 3, "loading"),
+        pytest.param("loader", 0, 3, "loading", marks=pytest.mark.variant),
         ("step", 1, 2, "forward pass"),
         ("validation", 0, 1, "validation"),
         ("saving", 0, 1, "saving"),
@@ -60,7 +60,7 @@ def test_a_killed_loader_worker_is_named_whatever_its_rank_is_doing(tiny, what, 
     assert "Traceback" not in output
 
 
-@pytest.mark.parametrize(("ranks", "rank"), [(3, 0), (1, 0)])
+@pytest.mark.parametrize(("ranks", "rank"), [(3, 0), pytest.param(1, 0, marks=pytest.mark.variant)])
 def test_a_frozen_rank_is_named(tiny, ranks, rank):
     trouble = fault("Trouble", what="freeze", where="step", rank=rank, nth=2)
     outcome = run(*tiny, *trouble, f"trainer.devices={ranks}", f"guards.hang_seconds={LIMIT}", expect=1)

@@ -19,7 +19,7 @@ def test_exact_run_through_1_3_and_2_ranks_has_the_same_bits(exact, unbroken, tm
     assert [row["step"] for row in rows(tmp_path / "run") if "val/segm_ap" in row] == [4, 8, 12]
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("precision", [pytest.param("32-true", marks=pytest.mark.variant), "bf16-mixed", "16-mixed"])
 def test_a_resume_on_the_same_ranks_changes_nothing(tiny, tmp_path, precision):
     recipe = (*tiny, f"trainer.precision={precision}", "batch_size=7", "image_size=32")
     run(*recipe, "run_dir=unbroken")
@@ -155,6 +155,7 @@ def test_a_resume_corrects_a_monitor_that_was_never_logged(exact, unbroken, tmp_
     assert "cannot change the recipe" in run("train", "resume=run", "val.monitor=val/bbox_ap", expect=2).output
 
 
+@pytest.mark.variant
 def test_chaos_in_short_form(tmp_path):
     assert chaos(tmp_path, faults=4, seed=1, epochs=4).total() == 4
 

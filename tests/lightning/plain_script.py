@@ -40,4 +40,5 @@ def main(arguments):
 
 
 if __name__ == "__main__":
+    print("modules:", *sys.modules, flush=True)
     main(sys.argv[1:])

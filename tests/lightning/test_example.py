@@ -1,13 +1,11 @@
 """What a user of `detfit.lightning` alone meets first."""
 
 import runpy
-import subprocess
 import sys
 from functools import partialmethod
 from pathlib import Path
 
 import lightning.pytorch as pl
-import pytest
 import timm
 import torch
 
@@ -31,11 +29,3 @@ def test_the_example_trains_and_validates_with_empty_images_and_gaps_in_ids(shap
     _, output = on_ranks(1, run_example, shapes)
     assert torch.load("runs/own_module/checkpoints/last.ckpt")["global_step"] == 1
     assert "frozen: model.backbone.body.conv1.weight" in output
-
-
-@pytest.mark.slow
-def test_importing_it_loads_nothing_of_the_trainer():
-    script = "import sys, detfit.lightning; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).split())
-    assert "detfit.lightning.strategy" in loaded
-    assert not loaded & {"hydra", "timm", "detfit.config", "detfit.data", "detfit.models", "detfit.training"}

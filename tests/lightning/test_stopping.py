@@ -129,13 +129,16 @@ def assert_saved_and_resumable(output, name):
 
 
 @pytest.mark.slow
-def test_sigterm_under_lightnings_launcher():
+def test_sigterm_under_lightnings_launcher_with_nothing_of_the_trainer_loaded():
     env = bare_environment() | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
         [sys.executable, plain_script.__file__, "2"], capture_output=True, text=True, env=env, timeout=200
     )
     assert done.returncode == 143, done.stderr
     assert_saved_and_resumable(done.stderr, "SIGTERM")
+    loaded = set(done.stdout.split())
+    assert "detfit.lightning.strategy" in loaded
+    assert not loaded & {"hydra", "timm", "detfit.config", "detfit.data", "detfit.models", "detfit.training"}
 
 
 def test_sigterm_under_torchrun():

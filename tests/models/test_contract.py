@@ -23,6 +23,13 @@ MODELS = {
     "mask_rcnn_on_vit": [*RCNN, "backbone.name=test_vit"],
     **{option: [f"model={option}", "logger=none", "trainer.precision=32-true"] for option in tiny_hub.BUILDERS},
 }
+# Each of these trains as a part of another does, so the long tests leave them to --all.
+WITHIN_OTHERS = ("faster_rcnn", "mask_rcnn_on_vit", "rf_detr")
+each_family = pytest.mark.parametrize(
+    "settings",
+    [pytest.param(name, marks=[pytest.mark.variant] * (name in WITHIN_OTHERS)) for name in MODELS],
+    indirect=True,
+)
 
 
 @pytest.fixture(params=MODELS)
@@ -61,6 +68,7 @@ def test_a_rebuilt_model_has_the_same_parameters_in_the_same_order(settings, tmp
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+@each_family
 def test_one_and_two_ranks_give_the_same_update(settings, shapes, tmp_path):
     recipe = ("train", *settings, f"data.root={shapes}", "epochs=1", "batch_size=5", "optim=sgd", "optim.lr=0.01")
     for ranks in (1, 2):
@@ -75,6 +83,7 @@ def test_one_and_two_ranks_give_the_same_update(settings, shapes, tmp_path):
 
 
 @pytest.mark.slow
+@each_family
 def test_it_overfits_a_few_images(settings):
     torch.manual_seed(0)
     model, config, _ = build(settings)

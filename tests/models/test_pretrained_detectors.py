@@ -43,7 +43,8 @@ def predict(model, resize, image):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("option", "builder"), [("mask_rcnn_r50_coco", "maskrcnn"), ("faster_rcnn_r50_coco", "fasterrcnn")]
+    ("option", "builder"),
+    [("mask_rcnn_r50_coco", "maskrcnn"), pytest.param("faster_rcnn_r50_coco", "fasterrcnn", marks=pytest.mark.variant)],
 )
 def test_a_state_dict_from_torchvisions_builder_gives_the_same_detections(tmp_path, option, builder):
     torch.manual_seed(0)

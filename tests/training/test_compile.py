@@ -11,7 +11,11 @@ from tests.user_code.plugins import Branching
 
 def test_it_agrees_with_eager_on_two_ranks_and_across_a_resume_and_compiles_each_bucket_once(tiny, tmp_path):
     """Traces the layers without generating kernels, which takes minutes. tools/check_compile.py does both."""
-    found = compare(tmp_path, *tiny, *RECIPE, backend="eager")
+    two_layers = (
+        *(setting for setting in tiny if not setting.startswith("backbone.")),
+        "+backbone._target_=tests.user_code.plugins.Convs",
+    )
+    found = compare(tmp_path, *two_layers, *RECIPE, backend="eager")
     assert found["same names"] and found["difference"] < 1e-3
     assert min(found["graphs"]) > 5 and found["steps that compiled for a known shape"] == [[], []]
 
