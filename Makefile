@@ -6,8 +6,13 @@ BIN := .venv/bin
 demo: .venv/.installed-onnx
 	$(BIN)/python -m detfit train +experiment=coco_seg
 
+# Once, or every test process would compile the same modules at the same time.
+.venv/.compiled: .venv/.installed-dev
+	PYTHONPATH=tools $(BIN)/python -c "import preload, pytest, hypothesis, pycocotools.cocoeval"
+	touch $@
+
 # Three workers keep two cores busy, because many tests wait.
-test: .venv/.installed-dev
+test: .venv/.compiled
 	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 # Adds the tests marked variant.

@@ -89,7 +89,7 @@ def test_a_log_gets_a_plain_line_now_and_then_in_place_of_a_bar(capsys, monkeypa
 
 
 @pytest.mark.slow
-def test_the_wheel_trains_on_the_demo_set_from_any_folder(tmp_path):
+def test_the_wheel_has_every_file_and_finds_its_configs_from_any_folder(tmp_path):
     source = tmp_path / "source"
     for name in ("detfit", "configs"):
         shutil.copytree(PROJECT / name, source / name)
@@ -108,20 +108,13 @@ def test_the_wheel_trains_on_the_demo_set_from_any_folder(tmp_path):
 
     assert files(tmp_path / "site/detfit/configs", "*.yaml") == files(PROJECT / "configs", "*.yaml")
     assert set(files(tmp_path / "site/detfit", "*.py")) >= set(files(PROJECT / "detfit", "*.py"))
-    command = [
-        sys.executable,
-        "-m",
-        "detfit",
-        "train",
-        *TINY,
-        "stop_at_step=1",
-        "run_dir=run",
-        "trainer.accelerator=cpu",
-    ]
-    done = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": "site", "OMP_NUM_THREADS": "1"}, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "built-in demo set" in done.stderr, done.stderr
+    assert files(tmp_path / "site/detfit", "*.html") == files(PROJECT / "detfit", "*.html") != []
+    command = [sys.executable, "-m", "detfit", "train", *TINY, "--cfg"]
+    assert "name: test_resnet" in subprocess.check_output(command, env=os.environ | {"PYTHONPATH": "site"}, text=True)
+
+
+def test_without_a_dataset_it_trains_on_the_demo_set(tmp_path):
+    assert "built-in demo set" in run("train", *TINY, "stop_at_step=1", "run_dir=run").output
     assert checkpoint(tmp_path / "run")["detfit"]["blueprint"]["category_ids"] == [2, 5, 9]
 
 

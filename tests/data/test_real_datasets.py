@@ -20,14 +20,22 @@ COUNTS = {
 }
 
 
+WITHOUT_MASKS = ("bccd_voc", "road_signs_yolo")
+LONG = ("balloon", "bccd_voc", "nanoparticles_roboflow")
+
+
 @pytest.mark.parametrize("name", COUNTS)
-def test_passes_check_and_trains_from_its_root_alone(real_data, tmp_path, name):
+def test_passes_check_from_its_root_alone(real_data, tmp_path, name):
     run("check", f"data.root={real_data / name}", "output=check.json")
     report = json.loads((tmp_path / "check.json").read_text())
     assert {split: (c["images"], c["instances"]) for split, c in report["splits"].items()} == COUNTS[name]
-    assert report["has_masks"] == (name not in ("bccd_voc", "road_signs_yolo"))
-    quickly = ("epochs=1", "batch_size=16", "micro_batch_size=16", "model.anchors_per_image=32")
-    run("train", *TINY, *quickly, f"model.masks={report['has_masks']}", f"data.root={real_data / name}", "run_dir=run")
+    assert report["has_masks"] == (name not in WITHOUT_MASKS)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.variant] * (name in LONG)) for name in COUNTS])
+def test_trains_from_its_root_alone(real_data, tmp_path, name):
+    masks = f"model.masks={name not in WITHOUT_MASKS}"
+    run("train", *TINY, masks, f"data.root={real_data / name}", "epochs=1", "run_dir=run")
     assert "val/bbox_ap" in checkpoint(tmp_path / "run")["detfit"]["state"]["last_validation"]
 
 

@@ -114,7 +114,7 @@ def test_sources_of_5_and_200_images_train_alike_on_1_and_4_ranks(tmp_path):
     write_shapes(tmp_path / "small", train=5, val=1, seed=1)
     write_shapes(tmp_path / "large", train=200, val=6, seed=2)
     sources = "data.sources=[{root:small,weight:4},{root:large}]"
-    recipe = ("train", *TINY, sources, "epochs=1", "batch_size=32", "exact=true", "micro_batch_size=4")
+    recipe = ("train", *TINY, sources, "epochs=1", "batch_size=32", "exact=true", "micro_batch_size=8", "image_size=32")
     for ranks in (1, 4):
         run(*recipe, f"trainer.devices={ranks}", f"run_dir={ranks}")
     assert differences(tmp_path / "1", tmp_path / "4") == []

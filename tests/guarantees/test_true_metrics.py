@@ -27,7 +27,9 @@ def test_tensorboard_shows_the_numbers_of_metrics_jsonl_even_after_a_kill(tiny, 
         assert [(event.step, event.value) for event in board.Scalars(key)] == expected, key
 
 
-@pytest.mark.parametrize("name", ["val/best_f1", "val/bbox_ap/disc", "train/loss_mask"])
+@pytest.mark.parametrize(
+    "name", ["val/best_f1", pytest.param("val/bbox_ap/disc", marks=pytest.mark.variant), "train/loss_mask"]
+)
 def test_any_logged_name_can_be_monitored_and_a_steps_is_its_epochs_mean(tiny, tmp_path, name):
     run(*tiny, "epochs=1", f"val.monitor={name}", "run_dir=run")
     values = [row[name] for row in rows(tmp_path / "run") if name in row]

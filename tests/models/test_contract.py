@@ -23,11 +23,11 @@ MODELS = {
     "mask_rcnn_on_vit": [*RCNN, "backbone.name=test_vit"],
     **{option: [f"model={option}", "logger=none", "trainer.precision=32-true"] for option in tiny_hub.BUILDERS},
 }
-# Each of these trains as a part of another does, so the long tests leave them to --all.
-WITHIN_OTHERS = ("faster_rcnn", "mask_rcnn_on_vit", "rf_detr")
+# The guarantee tests train the R-CNNs, and rf_detr is a part of rf_detr_seg, so the long tests leave these to --all.
+TRAINED_ELSEWHERE = ("mask_rcnn", "faster_rcnn", "mask_rcnn_on_vit", "rf_detr")
 each_family = pytest.mark.parametrize(
     "settings",
-    [pytest.param(name, marks=[pytest.mark.variant] * (name in WITHIN_OTHERS)) for name in MODELS],
+    [pytest.param(name, marks=[pytest.mark.variant] * (name in TRAINED_ELSEWHERE)) for name in MODELS],
     indirect=True,
 )
 
