@@ -62,7 +62,7 @@ def read_json(path: Path, shape: type[T], problems: Problems) -> T:
         return msgspec.json.decode(text, type=shape, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"{path} has a record of the wrong form: {error}. Correct or remove that record.") from None
-    except ValueError as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise UserError(f"{path} is not valid JSON: {first_line(error)}. Mend it or export it again.") from None
     except RecursionError:
         raise _too_deep(path) from None
