@@ -152,7 +152,7 @@ class Sample:
 
     image: Tensor
     position: int
-    target: ImageTruth | None = None
+    target: ImageTruth | Instances | None = None
     seed: int = 0
 
 
@@ -180,7 +180,11 @@ class Batch:
         sizes = [(sample.image.shape[1], sample.image.shape[2]) for sample in samples]
         for canvas, sample, (height, width) in zip(images, samples, sizes, strict=True):
             canvas[:, :height, :width] = sample.image
-        truths = [sample.target for sample in samples if sample.target is not None]
+        truths = [
+            ImageTruth.of(sample.target, size) if isinstance(sample.target, Instances) else sample.target
+            for sample, size in zip(samples, sizes, strict=True)
+            if sample.target is not None
+        ]
         targets = BatchTruth.of(truths) if truths else []
         return cls(images, sizes, targets, [s.seed for s in samples], [s.position for s in samples])
 

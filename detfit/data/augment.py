@@ -118,7 +118,7 @@ def fit_boxes_to_masks(truth: ImageTruth, cut: np.ndarray) -> ImageTruth:
 def copy_paste(sample: Sample, donor: Sample, random: np.random.Generator) -> Sample:
     """Paste a random half of the donor's objects onto `sample`, where the two overlap with their corners aligned."""
     target, offered = sample.target, donor.target
-    assert target is not None and offered is not None
+    assert isinstance(target, ImageTruth) and isinstance(offered, ImageTruth)
     pasted = offered[random.random(len(offered.labels)) < 0.5]
     if not len(pasted.labels):
         return sample

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from detfit.structures import Batch, ImageTruth, Instances, Resize, Sample
+from detfit.structures import Batch, Instances, Resize, Sample
 
 
 def synthetic_batch(object_counts: Sequence[int], resize: Resize, class_count: int, masks: bool) -> Batch:
@@ -23,6 +23,5 @@ def synthetic_batch(object_counts: Sequence[int], resize: Resize, class_count: i
             boxes[number] = torch.tensor([x1, y1, max(x2, x1 + 1), y2])
             pixels[number, y1:y2, x1:x2] = 1
             image[int(labels[number]) % 3, y1:y2, x1:x2] = 255
-        truth = ImageTruth.of(Instances(boxes, labels, pixels if masks else None), size)
-        samples.append(Sample(image, position, truth, seed=position))
+        samples.append(Sample(image, position, Instances(boxes, labels, pixels if masks else None), seed=position))
     return Batch.collate(samples, resize.padded([size]))
