@@ -20,7 +20,7 @@ from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import Topology
 from detfit.lightning.memory_usage import MB
 from detfit.models.build import ModelSpec, build_detector, resize_for
-from detfit.models.profiling import count_operations
+from detfit.models.profiling import OperationCounter
 from detfit.models.synthetic import synthetic_batch
 from detfit.storage import write_json
 
@@ -65,7 +65,7 @@ def count_in_a_pass(config: Config, topology: Topology) -> dict[str, int]:
     model = build_detector(config, spec).to(device).train()
     batch = synthetic_batch([2, 0, 3, 1], resize_for(config, spec, model.pad_multiple), 1, masks=True).to(device)
     for _ in range(2):  # the first fills the caches
-        with count_operations() as counts:
+        with OperationCounter() as counts:
             torch.stack([term.sum() for term in model.losses(batch).values()]).sum().backward()
     return {"host_reads": counts.host_reads, "operations": counts.operations}
 

@@ -24,10 +24,6 @@ class OperationCounter(TorchDispatchMode):
         return result
 
 
-def count_operations() -> OperationCounter:
-    return OperationCounter()
-
-
 def _waits(operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
     name = operation.name().partition(".")[0]
     if name in _INDEXING:

@@ -6,7 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from detfit.models.profiling import count_operations
+from detfit.models.profiling import OperationCounter
 from detfit.models.rcnn import geometry
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures import Resize
@@ -16,7 +16,7 @@ SMALL = Resize("longest", 64)
 
 
 def counted_step(model, batch, device="cpu"):
-    with count_operations() as count:
+    with OperationCounter() as count:
         terms = model.losses(batch.to(device))
         sum(terms.values()).sum().backward()
     return count, terms
@@ -42,7 +42,7 @@ def test_more_images_take_no_more_operations_or_host_reads(device):
     ],
 )
 def test_the_counter_sees_each_kind_of_wait(work, reads):
-    with count_operations() as count:
+    with OperationCounter() as count:
         work(torch.arange(3))
     assert count.host_reads == reads
 
@@ -64,7 +64,7 @@ def test_a_step_on_a_fake_gpu_keeps_every_tensor_there_and_never_waits_for_a_cop
     with FakeTensorMode(allow_non_fake_inputs=True), MadeUpValues(), torch.autocast("cuda", enabled=False):
         torch.set_autocast_enabled("cuda", mixed)  # the context manager looks for a GPU first
         model.to("cuda").losses(batch.to("cuda"))  # moves the anchors
-        with count_operations() as count:
+        with OperationCounter() as count:
             terms = model.losses(batch.to("cuda"))
         assert model.rpn.head([terms["box"].new_zeros(1, 16, 4, 4)])[0][0].dtype.itemsize == (2 if mixed else 4)
     assert count.host_reads == 3

@@ -16,7 +16,7 @@ from detfit.data.intake import load_dataset
 from detfit.data.plan import Sharding, StepPlan, Timeline, steps_per_epoch
 from detfit.data.samples import SampleReader
 from detfit.models.build import ModelSpec, build_detector
-from detfit.models.profiling import count_operations
+from detfit.models.profiling import OperationCounter
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures import Batch, Resize
 
@@ -38,7 +38,7 @@ def operations(options: Options) -> Iterator[str]:
         counts = []
         for images in (1, 2, 8):  # the first pass moves the anchors
             forward = pass_for(synthetic_batch([OBJECTS_PER_IMAGE] * images, resize, 1, masks=True).to(device))
-            with count_operations() as count:
+            with OperationCounter() as count:
                 sum(forward().values()).sum().backward()
             counts.append(count)
         _, two, eight = counts

@@ -51,7 +51,7 @@ def areas(boxes: Tensor) -> Tensor:
 
 
 def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
-    """(B, M, N), of (B, M, 4) and (B or 1, N, 4) boxes. torchvision's `box_iou`, with a third of its memory."""
+    """(B, M, N), of (B, M, 4) and (B or 1, N, 4) boxes. torchvision's `box_iou`, with fewer temporaries."""
     own, other = first[..., None].unbind(dim=2), second.mT.contiguous()[:, None].unbind(dim=2)
 
     def shared(low: int, high: int) -> Tensor:
