@@ -7,6 +7,7 @@ defaults:
   - model: mask_rcnn    # last, so that a model can choose the backbone and the optimiser that suit it
 
 seed: 0
+size: auto              # small, medium or large: what the keys that are auto aim at; auto: medium on GPUs, else small
 epochs: 24
 batch_size: 16          # images in a step, over all ranks together
 micro_batch_size: 4     # most images in one forward pass
@@ -17,6 +18,11 @@ gradient_checkpointing: false
 compile: false          # torch.compile for the network's layers
 size_buckets: auto      # pad steps to this many sizes; null: each to its own; auto: 6 with compile, else null
 
+tiles:
+  size: auto            # cut images into tiles of this many of their own pixels; auto: where scaling would erase objects
+  overlap: 0.25         # the least share of a tile that its neighbour sees too
+  whole_image: 0.1      # share of the steps that train on the whole image scaled down; 0: predict on tiles alone too
+
 data:
   root: null            # null: the built-in demo set
   format: null          # coco, yolo or voc; null: recognised from the folder
@@ -25,6 +31,7 @@ data:
   test: {annotations: null, images: null}
   sources: []           # several datasets in place of root: [{root: A}, {root: B, weight: 2}]
   classes: null         # train on these class names only
+  balance: 0            # draw images more often whose class is in under this share of the commonest one's images
   holdout: 0.2          # share of the training images that validate when there is no validation split
   crowd_as_objects: false
   exif: apply           # apply or ignore, where the declared size does not settle it
@@ -37,7 +44,7 @@ model:
   resize: longest       # the side that image_size applies to: longest, shortest or stretch
   default_size: 512
 backbone:
-  freeze: 0             # a number of stages (the stem is the first), all, name patterns, or a list of these
+  freeze: 0             # the first N stages (with the stem), the last -N, all, name patterns, or a list of these
   unfreeze_at: null     # train the frozen part too once this many epochs are done
 
 ema:

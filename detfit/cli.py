@@ -43,7 +43,7 @@ def _run(options: argparse.Namespace) -> None:
     if not options.multirun:
         arguments = (request := request_for(options.command, *arguments),)
     if options.cfg:
-        print(yaml.safe_dump(request.config.plain(), sort_keys=False, allow_unicode=True), end="")
+        print(yaml.safe_dump(request.plain(), sort_keys=False, allow_unicode=True), end="")
         return
     command = COMMANDS[options.command]
     module = importlib.import_module(f"detfit.commands.{'sweep' if options.multirun else command.module}")

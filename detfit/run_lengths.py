@@ -21,6 +21,15 @@ def bounds_of(edges: np.ndarray, height: int) -> tuple[int, int, int, int]:
     return first_columns[0], top, last_columns[-1] + 1, bottom
 
 
+def window_of(edges: np.ndarray, height: int, box: np.ndarray) -> np.ndarray:
+    """The pixels of a mask within the whole numbers x1 y1 x2 y2, as uint8. The rest of it is never drawn."""
+    x1, y1, x2, y2 = box
+    columns, rows = divmod(edges, height)
+    places = ((columns - x1) * (y2 - y1) + (rows - y1).clip(0, y2 - y1)).clip(0, (x2 - x1) * (y2 - y1))
+    runs = np.diff(places, prepend=0, append=(x2 - x1) * (y2 - y1))
+    return np.resize(np.array([0, 1], np.uint8), len(runs)).repeat(runs).reshape(x2 - x1, y2 - y1).T
+
+
 def joined(masks: list[np.ndarray], spacing: int) -> np.ndarray:
     """One rising list for several masks, each `spacing` further on. That has to exceed a mask's pixels."""
     return np.concatenate([np.zeros(0, np.int64), *(edges + n * spacing for n, edges in enumerate(masks))])

@@ -223,20 +223,28 @@ def _moved(device: torch.device | str, tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Resize:
-    """How a model wants its images: which side is scaled to `size`, and the multiple they are padded to."""
+    """How a model wants its images: which side is scaled to `size`, and the multiple they are padded to.
+
+    With `tile`, the scale is the same for every image: that many of its pixels become `size`.
+    """
 
     rule: Literal["longest", "shortest", "stretch"]
     size: int
     pad_multiple: int = PAD_MULTIPLE
     antialias: bool = True
+    tile: int | None = None
+
+    @property
+    def whole(self) -> "Resize":
+        return replace(self, tile=None)
 
     def resized(self, original: Size, scale: float = 1.0) -> Size:
         height, width = original
         size = self.size * scale
-        if self.rule == "stretch":
+        if self.rule == "stretch" and not self.tile:
             return max(1, round(size)), max(1, round(size))
-        factor = size / max(original)
-        if self.rule == "shortest":
+        factor = size / (self.tile or max(original))
+        if self.rule == "shortest" and not self.tile:
             factor = min(size / min(original), factor * LONG_SIDE_CAP)
         return max(1, round(height * factor)), max(1, round(width * factor))
 

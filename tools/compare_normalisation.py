@@ -23,7 +23,7 @@ def main() -> None:
     pooled = (*WITH_FAULTS, "+callbacks.pooled._target_=compare_normalisation.PooledOverBatch")
     # With few mask regions an image, nearly every image fills its quota and the two hardly differ.
     recipe = [
-        "+experiment=coco_seg",
+        "+experiment=coco_seg_fixed",
         "image_size=128",
         "epochs=8",
         "val.every_epochs=8",

@@ -1,5 +1,5 @@
 flip: 0.0               # probability of a horizontal flip
-flip_pairs: []          # classes that a flip turns into each other: [[left_hand, right_hand]]
+flip_pairs: auto        # classes that a flip turns into each other: [[left_hand, right_hand]]; auto: by their names
 scale: [1.0, 1.0]       # times image_size, drawn once for each step
 crop: null              # times image_size, the side of a square window; null: the image's own size at scale 1
 crop_at_object: 0.0     # probability that the window is put on an object, and not just anywhere

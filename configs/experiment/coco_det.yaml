@@ -2,4 +2,4 @@
 # coco_seg without the masks.
 defaults:
   - coco_seg
-  - override /model: faster_rcnn_light
+  - override /model: auto_boxes

@@ -1,9 +1,13 @@
 # @package _global_
-# Boxes and masks, light enough for a laptop.
+# Boxes and masks, with a recipe that is worked out from the dataset and from `size`.
 defaults:
-  - override /model: mask_rcnn_light
+  - override /augment: auto
+  - override /model: auto
 
-epochs: 12
-batch_size: 4
+epochs: auto
+batch_size: auto
+image_size: auto
+data:
+  balance: auto
 val:
-  every_epochs: 6
+  every_epochs: auto

@@ -11,6 +11,6 @@ augment:
   scale: [0.4, 1.2]
   crop: 0.4
 backbone:
-  freeze: [2, layer4]   # the last stage of a ResNet has most of its weights, and small objects gain little from it
+  freeze: [2, -1]   # the last stage has most of the weights, and small objects gain little from it
 model:
   mask_channels: 64

@@ -7,6 +7,7 @@ norm: group             # group or batch
 aligned_rois: true      # false for weights trained with torchvision's half-pixel offset
 fpn_channels: 256
 anchor_scale: 8         # the anchor's side on each pyramid level, in strides
+anchor_ratios: [0.5, 1, 2]   # height over width
 anchor_positive_iou: 0.7
 rpn_convs: 1
 anchors_per_image: 256

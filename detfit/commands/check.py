@@ -4,17 +4,22 @@ import os
 from pathlib import Path
 from typing import Any
 
-from detfit.config.compose import Request
+from detfit.config.compose import Request, compose
 from detfit.config.schema import Config
-from detfit.data.augment import flipped_labels, warn_of_sided_classes
 from detfit.data.dataset import Dataset
 from detfit.data.formats.documents import read_head
+from detfit.data.images import MAX_PIXELS
 from detfit.data.inspection import augmented_sheet, class_counts, decode_everything, object_sizes
 from detfit.data.intake import load_dataset, refuse_too_many_unreadable
+from detfit.data.sides import flipped_labels, warn_of_sided_classes
+from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
 from detfit.messages import logger, printable, progress_bar, table
+from detfit.models.build import describe_network
+from detfit.planning.plan import Plan
 from detfit.runs.folder import locked, new_folder
 from detfit.storage import atomic_write, make_folder, write_json
+from detfit.training.setup.prepare import plan_run
 
 _MOST_THREADS = 16
 
@@ -24,10 +29,13 @@ def run(request: Request) -> dict[str, Any]:
     config = request.config
     listed = load_dataset(config.data, with_validation=False)
     output = _output_path(config)
+    largest = max(int(split.images.sizes.prod(axis=1).max()) for split in listed.splits.values())
+    threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, MAX_PIXELS // largest))
     with progress_bar("decoding", sum(map(len, listed.splits.values())), "image") as bar:
-        dataset = decode_everything(listed, min(_MOST_THREADS, os.cpu_count() or 1), bar.update)
+        dataset = decode_everything(listed, threads, bar.update)
+    plan, refusal = None, None
     try:
-        refusal, advice = None, _try_for_training(request, listed, dataset)
+        plan, advice = _try_for_training(request, listed, dataset)
     except UserError as error:
         refusal, advice = error, "train would refuse this dataset."
     splits = dataset.splits.items()
@@ -39,21 +47,22 @@ def run(request: Request) -> dict[str, Any]:
         "object_sizes": {name: object_sizes(split) for name, split in splits},
         "has_masks": any(bool(split.objects.has_mask.any()) for _, split in splits),
         "max_detections": dataset.max_detections,
+        "plan": plan and plan.values,
     }
     write_json(output, report)
-    print(_summary(report, dataset, refusal is not None), advice, sep="\n", flush=True)
-    warn_of_sided_classes(dataset.classes, config.augment)
-    if refusal:
-        raise refusal
+    print(_summary(report, dataset, refusal is not None), printable(advice), sep="\n", flush=True)
+    if plan is None:
+        raise UserError(str(refusal))
+    warn_of_sided_classes(dataset.classes, plan.config.augment)
     sheet = output.with_name(f"{output.stem}_samples.jpg")
     with atomic_write(sheet) as file:
-        augmented_sheet(dataset, config.augment, config.seed).save(file, "JPEG", quality=90)
+        augmented_sheet(dataset, plan.config).save(file, "JPEG", quality=90)
     logger.info(f"Report: {output}\nAugmented samples with their labels: {sheet}")
     return report
 
 
-def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> str:
-    """Raise what `train` would, at its start or as it meets the damaged images. Returns how to train."""
+def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> tuple[Plan, str]:
+    """Raise what `train` would, at its start or as it meets the damaged images. Returns how it would train."""
     config, problems = request.config, readable.problems
     examples = problems.examples.get("missing_image", []) + problems.examples.get("unreadable_image", [])
     damaged = {name: len(split) - len(readable.splits[name]) for name, split in listed.splits.items()}
@@ -61,14 +70,16 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> s
         total = at_intake + len(listed.splits.get(name, ()))
         refuse_too_many_unreadable(at_intake + damaged.get(name, 0), total, config.data.max_unreadable, examples)
     divided = listed if "val" in listed.splits and not config.data.sources else load_dataset(config.data)
-    names_model = bool({"experiment", "model", "model.masks"} & set(request.typed_keys))
-    divided.require_trainable(masks=names_model and config.model.masks)
-    flipped_labels(divided.classes, config.augment)  # for its errors
-    try:
-        divided.require_trainable(masks=True)
-    except UserError:
-        return "Train it with +experiment=coco_det: its training or validation images have no masks."
-    return "Train it with +experiment=coco_seg."
+    experiment = request.options.get("experiment")
+    if not {"experiment", "model"} & set(request.typed_keys):
+        experiment = "coco_seg"
+        request = compose([f"+experiment={experiment}", *request.overrides], config.config_dir)
+    on_gpu = bool(find_topology(config.trainer).gpus)
+    plan = plan_run(request, divided, describe_network(request.config), on_gpu)
+    divided.require_trainable(plan.config.model.masks)
+    flipped_labels(divided.classes, plan.config.augment)  # for its errors
+    advice = [f"Train it with +experiment={experiment}."] if experiment else []
+    return plan, "\n".join(advice + [str(plan)] * bool(plan.choices))
 
 
 def _output_path(config: Config) -> Path:

@@ -45,7 +45,13 @@ def _onnx(stored: StoredModel) -> bytes:
     except Exception as error:  # the exporter and the runtime each have errors of their own
         raise UserError(f"This model cannot be exported to ONNX: {first_line(error)}\n{remedy}") from error
     logger.info("onnxruntime agrees with PyTorch at two image sizes, and with no detections.")
-    about = {"classes": stored.spec.classes, "category_ids": stored.spec.category_ids, "threshold": stored.threshold}
+    about: dict[str, Any] = {
+        "classes": stored.spec.classes,
+        "category_ids": stored.spec.category_ids,
+        "threshold": stored.threshold,
+    }
+    if (tiles := stored.config.tiles).size:
+        about["tiles"] = {"size": tiles.size, "overlap": tiles.overlap, "whole_image": tiles.whole_image > 0}
     for name, value in about.items():
         graph.metadata_props.add(key=name, value=json.dumps(value))
     return graph.SerializeToString()

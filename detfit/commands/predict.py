@@ -30,7 +30,8 @@ def run(request: Request) -> None:
     predictor = Predictor(stored, torch.device("cuda", gpus[0]) if gpus else torch.device("cpu"))
     ids = ids_from_files(files)
     ids = ids if all(isinstance(image_id, int) for image_id in ids) else list(range(1, len(files) + 1))
-    results, images, at_a_time = [], [], _BATCHES_AT_A_TIME * config.micro_batch_size
+    results, images = [], []
+    at_a_time = 1 if config.tiles.size else _BATCHES_AT_A_TIME * config.micro_batch_size
 
     def read(file: str) -> Image.Image | None:
         try:

@@ -22,6 +22,7 @@ from hydra.version import VersionBase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from detfit.config.auto import AUTO, STAND_INS, auto_keys, with_values
 from detfit.config.checking import check, flatten, unknown_key
 from detfit.config.schema import OWN_BACKBONE, Config
 from detfit.errors import UserError, first_line
@@ -42,6 +43,11 @@ class Request:
 
     config: Config
     overrides: tuple[str, ...]
+    auto_keys: frozenset[str] = frozenset()  # `config` holds only stand-ins for these
+
+    def plain(self) -> dict[str, Any]:
+        """As `Config.plain`, with `auto` where that was asked for."""
+        return with_values(self.config.plain(), dict.fromkeys(self.auto_keys, AUTO))
 
     @property
     def typed_keys(self) -> list[str]:
@@ -65,7 +71,8 @@ def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> R
         values = _run_hydra(arguments + _search(config_dir))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error, overrides, config_dir)) from None
-    return Request(check(values), tuple(overrides))
+    auto = auto_keys(values)
+    return Request(check(with_values(values, {key: STAND_INS[key] for key in auto})), tuple(overrides), auto)
 
 
 def as_override(key: str, value: Any) -> list[str]:

@@ -26,7 +26,8 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
 
     A key is asked for when the command names it, its group or an experiment, unless an earlier command named it more
     narrowly: `+experiment=coco_seg resume=DIR` keeps the `epochs=30` that the run was started with. Repeating the run's
-    own experiment or option asks for no part of the recipe, because its defaults may have changed since.
+    own experiment or option asks for no part of the recipe, because its defaults may have changed since. Nor does
+    `auto`: the run has worked that key out.
     """
     requested, kept, old = flatten(request.config.model_dump(mode="json")), flatten(stored), check(stored)
     repeated = [group for group, option in request.options.items() if _was_chosen(group, option, stored_typed_keys)]
@@ -35,6 +36,7 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
     for key in kept | requested:
         least = max(0, _narrowness(key, stored_typed_keys))
         asked = _narrowness(key, request.typed_keys) >= least or request.config.kind_of(key) is Kind.PLACEMENT
+        asked &= key not in request.auto_keys
         in_recipe = old.kind_of(key) is Kind.RECIPE or key.startswith(("model.", "backbone."))
         if asked and in_recipe and _narrowness(key, [k for k in request.typed_keys if k not in repeated]) < least:
             asked = False

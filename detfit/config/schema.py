@@ -5,7 +5,17 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictInt,
+    Tag,
+    model_validator,
+)
 
 from detfit.config.secrets import hide_secrets
 
@@ -104,6 +114,7 @@ class Data(Section):
     test: Operational[SplitPaths]
     sources: Operational[list[Source]]
     classes: Recipe[Names | None]
+    balance: Recipe[Fraction]
     holdout: Recipe[Annotated[float, Field(gt=0, lt=1)]]
     crowd_as_objects: Recipe[bool]
     exif: Recipe[Literal["apply", "ignore"]]
@@ -118,7 +129,7 @@ class Data(Section):
 
 
 class Freezing(Section):
-    freeze: Recipe[Annotated[list[Whole | str], BeforeValidator(_as_list)]]
+    freeze: Recipe[Annotated[list[StrictInt | str], BeforeValidator(_as_list)]]
     unfreeze_at: Recipe[Count | None]
 
 
@@ -170,6 +181,7 @@ class RcnnModel(ImageRule):
     aligned_rois: bool
     fpn_channels: Count
     anchor_scale: Positive
+    anchor_ratios: tuple[Positive, Positive, Positive]
     anchor_positive_iou: Annotated[float, Field(ge=0.3, le=1)]
     rpn_convs: Count
     anchors_per_image: Count
@@ -220,6 +232,12 @@ class Augment(Section):
         if self.scale[0] > self.scale[1]:
             raise ValueError("augment.scale is [smallest, largest]; swap its two values")
         return self
+
+
+class Tiles(Section):
+    size: Side | None
+    overlap: Annotated[float, Field(ge=0.05, le=0.5)]
+    whole_image: Annotated[float, Field(ge=0, lt=1)]
 
 
 class Optim(Section):
@@ -316,6 +334,7 @@ Logger = Annotated[
 
 class Config(Section):
     seed: Recipe[Annotated[int, Field(ge=0, lt=2**32)]]
+    size: Recipe[Literal["small", "medium", "large"]]
     epochs: Recipe[Count]
     batch_size: Recipe[Count]
     micro_batch_size: Operational[Count]
@@ -326,6 +345,7 @@ class Config(Section):
     compile: Operational[bool]
     size_buckets: Recipe[Annotated[int, Field(ge=1, le=32, strict=True)] | None]
 
+    tiles: Recipe[Tiles]
     data: Data
     model: Recipe[Model]
     backbone: Recipe[Backbone]

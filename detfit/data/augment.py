@@ -4,8 +4,6 @@ Every rank can therefore work out the size of every image in a step, and pad to 
 """
 
 import math
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,9 +13,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
 from detfit.config.schema import Augment
-from detfit.errors import UserError
-from detfit.messages import listing, logger
-from detfit.run_lengths import bounds_of, edges_of
+from detfit.run_lengths import bounds_of, edges_of, window_of
 from detfit.structures import ImageTruth, Resize, Sample, Size
 
 
@@ -63,22 +59,39 @@ class TransformParams:
     def image(self, original: Image.Image) -> Tensor:
         """(3, H, W) uint8."""
         image = F.resize_image(F.pil_to_tensor(original), list(self.resized), antialias=self.antialias)
-        image = self._crop_and_flip(image)
-        return image if self.colour is None else jitter_colours(image, *self.colour)
+        return self.finish(F.crop_image(image, self.top, self.left, *self.size))
 
-    def mask(self, mask: Tensor) -> Tensor:
-        """Apply to (H, W) uint8 of zeros and ones."""
-        coverage = F.resize_image((mask * 255)[None], list(self.resized), antialias=True)[0]
-        return self._crop_and_flip(coverage > 127).to(torch.uint8)
+    def window(self, original: Size) -> np.ndarray:
+        """The crop as x1 y1 x2 y2 in the original's pixels."""
+        corners = (self.left, self.top, self.left + self.size[1], self.top + self.size[0])
+        return np.multiply(corners, original[::-1] * 2) / (self.resized[::-1] * 2)
+
+    def finish(self, window: Tensor) -> Tensor:
+        """What follows the crop."""
+        window = F.horizontal_flip_image(window) if self.flip else window
+        return window if self.colour is None else jitter_colours(window, *self.colour)
+
+    def mask(self, edges: np.ndarray, original: Size) -> np.ndarray:
+        """Apply to a mask's edges. Only the object's own pixels are drawn, however large its image is."""
+        scales = np.divide(self.resized[::-1] * 2, original[::-1] * 2)
+        corner, outward = np.array([self.left, self.top] * 2), np.array([-1, -1, 1, 1])
+        near = outward * np.ceil(outward * (bounds_of(edges, original[0]) * scales) + 1)
+        x1, y1, x2, y2 = (near - corner).clip(0, self.size[::-1] * 2).astype(int).tolist()
+        inside = np.zeros(self.size, bool)
+        if x2 > x1 and y2 > y1:
+            box = np.add(corner, (x1, y1, x2, y2)) / scales
+            reach = outward * np.ceil(outward * box + np.maximum(1, 1 / scales) + 1)  # of the resampling
+            read = reach.clip(0, original[::-1] * 2).astype(int)
+            pixels = Image.fromarray(255 * window_of(edges, original[0], read))
+            within = (box - np.tile(read[:2], 2)).clip(0, pixels.size * 2)
+            coverage = pixels.resize((x2 - x1, y2 - y1), Image.Resampling.BILINEAR, tuple(within))
+            inside[y1:y2, x1:x2] = np.asarray(coverage) > 127
+        return edges_of(inside[:, ::-1] if self.flip else inside)
 
     def points(self, points: np.ndarray, original: Size) -> np.ndarray:
         """Apply to (..., 2) x, y. The result may lie outside the crop."""
         moved = points * (self.resized[1] / original[1], self.resized[0] / original[0]) - (self.left, self.top)
         return moved * (-1, 1) + (self.size[1], 0) if self.flip else moved
-
-    def _crop_and_flip(self, pixels: Tensor) -> Tensor:
-        pixels = F.crop_image(pixels, self.top, self.left, *self.size)
-        return F.horizontal_flip_image(pixels) if self.flip else pixels
 
 
 def jitter_colours(image: Tensor, brightness: float, contrast: float, saturation: float) -> Tensor:
@@ -102,7 +115,8 @@ def jitter_colours(image: Tensor, brightness: float, contrast: float, saturation
 def window_size(original: Size, resize: Resize, scale: float, config: Augment) -> Size:
     """What is left of a scaled image after the crop."""
     height, width = resize.resized(original, scale)
-    limit = resize.resized(original) if config.crop is None else (math.ceil(config.crop * resize.size),) * 2
+    is_square = config.crop is not None or resize.tile
+    limit = (math.ceil((config.crop or 1) * resize.size),) * 2 if is_square else resize.resized(original)
     return min(height, limit[0]), min(width, limit[1])
 
 
@@ -130,35 +144,3 @@ def copy_paste(sample: Sample, donor: Sample, random: np.random.Generator) -> Sa
     joined = ImageTruth(np.r_[target.boxes, pasted.boxes], np.r_[target.labels, pasted.labels], masks, target.size)
     image = torch.where(covered, F.crop_image(donor.image, 0, 0, *target.size), sample.image)
     return replace(sample, image=image, target=fit_boxes_to_masks(joined, np.r_[hidden, np.ones(len(added), bool)]))
-
-
-def flipped_labels(classes: Sequence[str], config: Augment) -> np.ndarray:
-    """What each label becomes in a mirror."""
-    labels = np.arange(len(classes))
-    for pair in config.flip_pairs:
-        if unknown := [name for name in pair if name not in classes]:
-            raise UserError(
-                f"augment.flip_pairs names {unknown[0]!r}, which is no class. Choose from {listing(classes, 100)}."
-            )
-        left, right = map(classes.index, pair)
-        labels[left], labels[right] = right, left
-    return labels
-
-
-def warn_of_sided_classes(classes: Sequence[str], config: Augment) -> None:
-    """Warn of classes such as `left_hand` or `turn_r`, which a flip would mislabel."""
-    paired = {name for pair in config.flip_pairs for name in pair}
-    words = [tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)) for name in classes]
-    swap = {"l": "r", "r": "l"}
-    sided = [
-        name
-        for name, own in zip(classes, words, strict=True)
-        if name not in paired
-        if len({"left", "right"} & set(own)) == 1
-        or (swap.keys() & set(own) and tuple(swap.get(w, w) for w in own) in words)
-    ]
-    if sided and config.flip:
-        logger.warning(
-            f"The classes {listing(sided)} seem to have a side, and a flip would swap left for right. Set "
-            "augment.flip=0, or name the pairs: augment.flip_pairs=[[left_hand,right_hand]]."
-        )

@@ -7,12 +7,13 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from detfit.config.schema import Augment
+from detfit.config.schema import Augment, Tiles
 from detfit.data.augment import TransformParams, copy_paste, window_size
 from detfit.data.buckets import bucket_for, choose_buckets
 from detfit.data.images import UnreadableImageError
 from detfit.data.plan import Sharding, StepPlan, Stream, generator
 from detfit.data.samples import SampleReader
+from detfit.data.views import View, views_of
 from detfit.structures import Batch, Resize, Sample, Size
 
 _STEPS_FOR_BUCKETS = 200
@@ -24,7 +25,7 @@ class RankBatch:
 
     batches: list[Batch] = field(default_factory=list)
     step_images: int = 0  # in training: the images of the whole step, over all ranks
-    original_sizes: dict[int, Size] = field(default_factory=dict)  # at inference, by position
+    views: list[View] = field(default_factory=list)  # at inference: what each image of the batches shows
     unreadable: dict[int, str] = field(default_factory=dict)  # the reason, by position
 
     def pin_memory(self) -> Self:
@@ -42,12 +43,13 @@ class TrainingBatches:
     resize: Resize
     augment: Augment
     seed: int
+    whole_image_share: float = 0.0  # of the steps, under tiles
     buckets: Sequence[Size] = ()
 
     def __getitem__(self, step: int) -> RankBatch:
-        positions, scale = self.plan.images(step), self._scale(step)
+        positions, scale, resize = self.plan.images(step), self._scale(step), self._resize(step)
         # Padding reaches the features, so it comes from the whole step and not from this rank's images.
-        padded = bucket_for(self._padded([self.reader.split.size(p) for p in positions], scale), self.buckets)
+        padded = bucket_for(self._padded_at(step), self.buckets)
         item = RankBatch(step_images=len(positions))
         for slots in self.sharding.passes(len(positions), self.rank):
             samples = []
@@ -55,7 +57,8 @@ class TrainingBatches:
                 seed = int(generator(self.seed, Stream.MODEL, step, slot).integers(2**31))
                 random = generator(self.seed, Stream.AUGMENTATION, step, slot)
                 try:
-                    sample = self.reader.sample(positions[slot], self._transform(positions[slot], scale, random), seed)
+                    transform = self._transform(positions[slot], resize, scale, random)
+                    sample = self.reader.sample(positions[slot], transform, seed)
                     samples.append(self._paste(sample, random))
                 except UnreadableImageError as error:
                     item.unreadable[positions[slot]] = str(error)
@@ -65,29 +68,40 @@ class TrainingBatches:
 
     def with_buckets(self, count: int, first_step: int) -> Self:
         """Pad to at most `count` sizes, fitted to the steps from `first_step` on."""
-        split, steps = self.reader.split, range(first_step, first_step + _STEPS_FOR_BUCKETS)
-        needed = [self._padded([split.size(p) for p in self.plan.images(step)], self._scale(step)) for step in steps]
-        largest = self._padded(np.unique(split.images.sizes, axis=0).tolist(), self.augment.scale[1])
+        needed = [self._padded_at(step) for step in range(first_step, first_step + _STEPS_FOR_BUCKETS)]
+        sizes = np.unique(self.reader.split.images.sizes, axis=0).tolist()
+        largest = self.resize.padded(
+            [self._padded(sizes, r, self.augment.scale[1]) for r in (self.resize, self.resize.whole)]
+        )
         return replace(self, buckets=choose_buckets(needed, largest, count))
 
     def _scale(self, step: int) -> float:
         """One for the whole step, so that a shrunken image is not padded back to the size of its neighbours."""
         return generator(self.seed, Stream.SCALE, step).uniform(*self.augment.scale)
 
-    def _padded(self, originals: Sequence[Size], scale: float) -> Size:
-        return self.resize.padded([window_size(size, self.resize, scale, self.augment) for size in originals])
+    def _resize(self, step: int) -> Resize:
+        """Under tiles, a few steps show what the pass over the whole image will."""
+        is_whole = self.resize.tile and generator(self.seed, Stream.WHOLE_IMAGE, step).random() < self.whole_image_share
+        return self.resize.whole if is_whole else self.resize
 
-    def _transform(self, position: int, scale: float, random: np.random.Generator) -> TransformParams:
+    def _padded_at(self, step: int) -> Size:
+        originals = [self.reader.split.size(position) for position in self.plan.images(step)]
+        return self._padded(originals, self._resize(step), self._scale(step))
+
+    def _padded(self, originals: Sequence[Size], resize: Resize, scale: float) -> Size:
+        return resize.padded([window_size(size, resize, scale, self.augment) for size in originals])
+
+    def _transform(self, position: int, resize: Resize, scale: float, random: np.random.Generator) -> TransformParams:
         split = self.reader.split
         boxes = split.objects.boxes[split.object_rows(position)]
-        return TransformParams.draw(split.size(position), boxes, self.resize, scale, self.augment, random)
+        return TransformParams.draw(split.size(position), boxes, resize, scale, self.augment, random)
 
     def _paste(self, sample: Sample, random: np.random.Generator) -> Sample:
         if random.random() >= self.augment.copy_paste:
             return sample
         donor = int(random.integers(len(self.reader.split)))
         try:
-            transform = self._transform(donor, random.uniform(*self.augment.scale), random)
+            transform = self._transform(donor, self.resize, random.uniform(*self.augment.scale), random)
             return copy_paste(sample, self.reader.sample(donor, transform), random)
         except UnreadableImageError:  # reported in its own step
             return sample
@@ -96,8 +110,8 @@ class TrainingBatches:
 class InferenceBatches:
     """This rank's batches of the images that `read` gives by position. None is repeated to even the ranks out.
 
-    Only images of one padded shape share a batch, so a prediction depends on its image alone. The batches are formed
-    before they are dealt, so they are the same on any rank count.
+    Only views of one padded shape share a batch, so a prediction depends on its image alone. The batches are formed
+    before they are dealt, so they are the same on any rank count. An image's tiles stay together and in order.
     """
 
     def __init__(
@@ -108,20 +122,44 @@ class InferenceBatches:
         batch_size: int,
         rank: int = 0,
         ranks: int = 1,
+        tiles: Tiles | None = None,
     ) -> None:
-        self._sizes, self._read, self._resize = sizes, read, resize
-        self._batches = resize.batches([resize.resized(size) for size in sizes], batch_size)[rank::ranks]
+        self._read, self._resize = read, resize
+        self._latest: dict[int, Image.Image | str] = {}
+
+        def batched(views: list[View]) -> list[list[View]]:
+            grouped = resize.batches([view.size(resize) for view in views], batch_size)
+            return [[views[number] for number in numbers] for _, numbers in grouped]
+
+        by_image = [views_of(position, size, tiles) for position, size in enumerate(sizes)]
+        units = [[batch] for batch in batched([views[0] for views in by_image if len(views) == 1])]
+        units += [batched(views) for views in by_image if len(views) > 1]
+        self._batches = [batch for unit in units[rank::ranks] for batch in unit]
 
     def __len__(self) -> int:
         # Lightning skips the validation hooks on a rank without batches, so such a rank gets an empty one.
         return max(1, len(self._batches))
 
     def __getitem__(self, number: int) -> RankBatch:
-        padded, positions = self._batches[number] if self._batches else ((0, 0), [])
-        samples, sizes, unreadable = [], {position: self._sizes[position] for position in positions}, {}
-        for position, size in sizes.items():
+        item, samples = RankBatch(), []
+        for view in self._batches[number] if self._batches else ():
+            if isinstance(image := self._image(view), str):
+                item.unreadable[view.position] = image
+            else:
+                samples.append(Sample(view.pixels(image, self._resize), view.position))
+                item.views.append(view)
+        if samples:
+            item.batches.append(Batch.collate(samples, self._resize.padded([item.views[0].size(self._resize)])))
+        if number == len(self) - 1:
+            self._latest.clear()
+        return item
+
+    def _image(self, view: View) -> Image.Image | str:
+        """Or why it cannot be read. One image is kept, so that all its tiles come from one decode."""
+        if view.position not in self._latest:
+            self._latest.clear()
             try:
-                samples.append(Sample(TransformParams.plain(size, self._resize).image(self._read(position)), position))
+                self._latest[view.position] = self._read(view.position)
             except UnreadableImageError as error:
-                unreadable[position] = str(error)
-        return RankBatch([Batch.collate(samples, padded)] if samples else [], 0, sizes, unreadable)
+                self._latest[view.position] = str(error)
+        return self._latest[view.position]

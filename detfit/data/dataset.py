@@ -32,7 +32,11 @@ class Dataset:
     @property
     def max_detections(self) -> int:
         """COCO's cap of 100 detections an image, or the next hundred above the most crowded image."""
-        most = max(int(split.objects_per_image().max(initial=0)) for split in self.splits.values())
+        return self.max_detections_in(None)
+
+    def max_detections_in(self, tile: int | None) -> int:
+        """The same for one forward pass, which sees a tile of this side if there is one."""
+        most = max(_most_objects(split, tile) for split in self.splits.values())
         return max(1, math.ceil(most / COCO_MAX_DETECTIONS)) * COCO_MAX_DETECTIONS
 
     def fingerprint(self) -> dict[str, Any]:
@@ -77,9 +81,18 @@ class Dataset:
             )
         if masks and not (objects.has_mask & ~objects.crowd).any():
             raise UserError(
-                f"The model predicts masks, but the {name} split has only boxes. Use +experiment=coco_det, or another "
-                "model without masks."
+                f"The model predicts masks, but the {name} split has only boxes. Set model.masks=false, or use "
+                "+experiment=coco_det."
             )
+
+
+def _most_objects(split: Split, tile: int | None) -> int:
+    most, objects = int(split.objects_per_image().max(initial=0)), split.objects
+    if not tile or not most:
+        return most
+    cells = np.c_[objects.images, (objects.boxes[:, :2] + objects.boxes[:, 2:] / 2) // tile]
+    # A tile can lie across the grid's lines, and it also sees the objects that reach into it.
+    return min(most, 2 * int(np.unique(cells, axis=0, return_counts=True)[1].max()))
 
 
 def source_image(file: str) -> str:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from detfit.data.masks import polygon_rle, rle_pixels
+from detfit.data.masks import polygon_rle, rle_edges
+from detfit.run_lengths import bounds_of, window_of
 from detfit.structures import Instances, Row, Size
 
 _GOLDEN_RATIO = 0.618033988749895
@@ -21,7 +22,8 @@ class Shape(NamedTuple):
     box: Sequence[float]  # x1 y1 x2 y2
     label: int
     score: float | None = None
-    mask: np.ndarray | None = None  # zeros and ones, at any resolution, over the whole image
+    mask: np.ndarray | None = None  # zeros and ones
+    mask_corner: tuple[int, int] = (0, 0)  # x, y of its first pixel
 
 
 def shapes_of_target(target: Instances) -> list[Shape]:
@@ -31,25 +33,35 @@ def shapes_of_target(target: Instances) -> list[Shape]:
 
 
 def shapes_of_rows(rows: Iterable[Row], size: Size, scale: float = 1.0) -> Iterable[Shape]:
-    """For rows that still have labels for ids. Lazily, so that one full mask exists at a time."""
+    """For rows that still have labels for ids. Lazily, so that one mask exists at a time."""
     for row in rows:
         x, y, width, height = (value * scale for value in row.get("bbox", (0, 0, 0, 0)))
-        stored = row.get("segmentation")
-        mask = rle_pixels(stored if isinstance(stored, dict) else polygon_rle(stored, size)) if stored else None
-        yield Shape((x, y, x + width, y + height), row["category_id"], row.get("score"), mask)
+        box, mask = (x, y, x + width, y + height), _scaled_mask(row.get("segmentation"), size, scale)
+        yield Shape(box, row["category_id"], row.get("score"), *mask)
+
+
+def _scaled_mask(stored: Any, size: Size, scale: float) -> tuple[np.ndarray | None, tuple[int, int]]:
+    """Only the pixels within its bounds, and their corner."""
+    edges = rle_edges([stored if isinstance(stored, dict) else polygon_rle(stored, size)])[0] if stored else np.zeros(0)
+    if not len(edges):
+        return None, (0, 0)
+    bounds = np.array(bounds_of(edges, size[0]))
+    x1, y1, x2, y2 = np.rint(bounds * scale).astype(int).tolist()
+    pixels = Image.fromarray(window_of(edges, size[0], bounds))
+    return np.asarray(pixels.resize((max(1, x2 - x1), max(1, y2 - y1)), Image.Resampling.NEAREST)), (x1, y1)
 
 
 def draw(image: Image.Image, shapes: Iterable[Shape], classes: Sequence[str]) -> Image.Image:
     picture, drawn = image.convert("RGB"), []
     for shape in shapes:
         if shape.mask is not None:
-            alpha = Image.fromarray(np.ascontiguousarray(shape.mask) * np.uint8(_MASK_OPACITY)).resize(picture.size)
-            if covered := alpha.getbbox():  # blending costs as much where the mask is empty
-                picture.paste(_colour(shape.label), covered, alpha.crop(covered))
+            alpha = Image.fromarray(np.ascontiguousarray(shape.mask) * np.uint8(_MASK_OPACITY))
+            picture.paste(_colour(shape.label), shape.mask_corner, alpha)
         drawn.append(shape._replace(mask=None))
-    canvas, font = ImageDraw.Draw(picture), _font(max(10, max(picture.size) // 55))
-    for (x1, y1, x2, y2), label, score, _ in reversed(drawn):  # the first, which is the surest, ends up on top
-        thickness = max(1, max(picture.size) // 400)
+    # Captions follow the picture's size, unless they would bury its small objects.
+    side = min(max(picture.size), int(20 * np.median([shape.box[2] - shape.box[0] for shape in drawn] or [0])))
+    canvas, font, thickness = ImageDraw.Draw(picture), _font(max(10, side // 55)), max(1, side // 400)
+    for (x1, y1, x2, y2), label, score, *_ in reversed(drawn):  # the first, which is the surest, ends up on top
         canvas.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=_colour(label), width=thickness)
         caption = " ".join(classes[label].split())[:_LONGEST_CAPTION] + ("" if score is None else f" {score:.2f}")
         corner = (x1 + 1, max(0, y1 - font.size - 2))

@@ -16,9 +16,12 @@ from detfit.structures import Size
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm"}
 )
-MAX_PIXELS = 170_000_000
+MAX_PIXELS = 500_000_000  # 2 GB once decoded
 _DRAFT_MARGIN = 2  # a reduced JPEG is rounded up to whole pixels; this keeps the shift under half a final pixel
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF", "PPM")
+
+# Pillow has one limit for the whole process, which large scans and maps exceed.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 class UnreadableImageError(Exception):
@@ -46,7 +49,9 @@ def decode(path: Path, declared: Size | None = None, apply_exif: bool = True, lo
         if declared is not None and _exif_swaps_sides(image):
             turned_fits, stored_fits = (_same_shape(_size(image, turned), declared) for turned in (True, False))
             apply_exif = turned_fits if turned_fits != stored_fits else apply_exif
-        upright = to_rgb(ImageOps.exif_transpose(image) if apply_exif else image)
+        if apply_exif:
+            ImageOps.exif_transpose(image, in_place=True)
+        upright = to_rgb(image)
     if declared is not None and not _same_shape(_size(upright), declared):
         raise UnreadableImageError(
             f"it is {upright.width}x{upright.height}, but declared as {declared[1]}x{declared[0]}"
@@ -62,7 +67,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 @contextmanager
@@ -75,7 +80,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                     raise Image.DecompressionBombError
                 yield image
     except Image.DecompressionBombError:
-        raise UnreadableImageError(f"it has more than {MAX_PIXELS:,} pixels; cut it into tiles") from None
+        raise UnreadableImageError(f"it has more than {MAX_PIXELS:,} pixels; cut it into parts") from None
     except Image.UnidentifiedImageError:
         raise UnreadableImageError("it is not an image in a known format") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:

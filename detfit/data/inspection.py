@@ -10,8 +10,7 @@ import numpy as np
 from PIL import Image
 from torchvision.transforms.v2 import functional as F
 
-from detfit.config.schema import Augment
-from detfit.data.augment import flipped_labels
+from detfit.config.schema import Config
 from detfit.data.batches import TrainingBatches
 from detfit.data.dataset import Dataset, source_image
 from detfit.data.drawing import contact_sheet, draw, shapes_of_target
@@ -19,10 +18,12 @@ from detfit.data.images import UnreadableImageError, decode
 from detfit.data.index import Split
 from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
+from detfit.data.sides import flipped_labels
 from detfit.structures import Resize, Size
 
 _SHEET_IMAGES = 16
 _SHEET_SIDE = 400
+_STRIP_ROWS = 1024
 _COCO_AREA_BOUNDS = (32**2, 96**2)
 
 
@@ -59,15 +60,16 @@ def class_counts(split: Split, classes: tuple[str, ...]) -> dict[str, int]:
     return dict(zip(classes, counts.tolist(), strict=True))
 
 
-def augmented_sheet(dataset: Dataset, augment: Augment, seed: int) -> Image.Image:
+def augmented_sheet(dataset: Dataset, config: Config) -> Image.Image:
     """Training samples as the model would get them, with their labels drawn on."""
-    split = next(iter(dataset.splits.values()))
-    masks = bool(split.objects.has_mask.any())
-    reader = SampleReader(split, dataset.apply_exif, masks, flipped_labels(dataset.classes, augment))
+    split, augment = next(iter(dataset.splits.values())), config.augment
+    masks, tile = bool(split.objects.has_mask.any()), config.tiles.size
+    reader = SampleReader(split, dataset.apply_exif, masks, flipped_labels(dataset.classes, augment), bool(tile))
     augment = augment if masks else augment.model_copy(update={"copy_paste": 0.0})
-    plan, sharding = StepPlan(split, seed, _SHEET_IMAGES, Timeline(1, 1)), Sharding(1, 1, whole_passes=False)
+    plan, sharding = StepPlan(split, config.seed, _SHEET_IMAGES, Timeline(1, 1)), Sharding(1, 1, whole_passes=False)
+    resize = Resize("longest", round(_SHEET_SIDE / (augment.crop or 1)), tile=tile)
     pictures = []
-    for batch in TrainingBatches(reader, plan, sharding, 0, Resize("longest", _SHEET_SIDE), augment, seed)[0].batches:
+    for batch in TrainingBatches(reader, plan, sharding, 0, resize, augment, config.seed)[0].batches:
         height, width = batch.sizes[0]
         image = F.to_pil_image(batch.images[0, :, :height, :width])
         pictures.append(draw(image, shapes_of_target(batch.targets[0]), dataset.classes))
@@ -80,7 +82,15 @@ def _read(split: Split, apply_exif: bool, position: int) -> tuple[Size, bytes] |
         image = decode(split.path(position), split.size(position), apply_exif)
     except UnreadableImageError as error:
         return str(error)
-    return (image.height, image.width), hashlib.sha256(image.tobytes()).digest()
+    return (image.height, image.width), _digest(image)
+
+
+def _digest(image: Image.Image) -> bytes:
+    """Strip by strip, because `tobytes` holds two more copies of what it is given."""
+    digest = hashlib.sha256()
+    for top in range(0, image.height, _STRIP_ROWS):
+        digest.update(image.crop((0, top, image.width, min(top + _STRIP_ROWS, image.height))).tobytes())
+    return digest.digest()
 
 
 def _find_leaks(dataset: Dataset, digests: dict[str, list[bytes]]) -> None:

@@ -42,8 +42,9 @@ def rle_pixels(rle: Rle) -> np.ndarray:
 
 
 def rle_edges(rles: Sequence[Rle]) -> list[np.ndarray]:
-    """As in `run_lengths`, from pycocotools' own RLE. All at once, because NumPy's calls cost more than their work."""
-    all_runs = _decompress(*(rle["counts"].decode() for rle in rles)) if rles else []
+    """As in `run_lengths`, from sound RLE. All at once, because NumPy's calls cost more than their work."""
+    counts = [own if isinstance(own := rle["counts"], str) else own.decode() for rle in rles]
+    all_runs = _decompress(*counts) if rles else []
     return [runs.cumsum()[: len(runs) // 2 * 2] for runs in all_runs]
 
 

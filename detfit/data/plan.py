@@ -15,6 +15,7 @@ from detfit.data.index import Split
 from detfit.structures import even_share
 
 _SHAPES_PER_OCTAVE = 2
+_MOST_REPEATS_OF_A_CLASS = 4
 
 
 class Stream(enum.IntEnum):
@@ -25,6 +26,7 @@ class Stream(enum.IntEnum):
     AUGMENTATION = 2
     MODEL = 3
     SCALE = 4
+    WHOLE_IMAGE = 5
 
 
 def generator(seed: int, stream: Stream, *coordinates: int) -> np.random.Generator:
@@ -51,19 +53,40 @@ class Timeline:
         return self.origin_epoch + (step - self.origin_step) // self.steps_per_epoch
 
 
-def images_per_epoch(split: Split) -> list[int]:
-    """For each source, its size times its weight."""
-    sizes = np.bincount(split.images.sources, minlength=len(split.sources)).tolist()
+def repeats_of(split: Split, balance: float, tile: int | None) -> np.ndarray:
+    """How often an epoch draws each image: once for each tile that it covers, and more if it has a rare class.
+
+    The factor for a class is LVIS's square root, against the commonest class, so that equal classes get none.
+    """
+    repeats, objects = np.ones(len(split)), split.objects
+    if balance and not objects.crowd.all():
+        labels, images = divmod(np.unique((objects.labels * len(split) + objects.images)[~objects.crowd]), len(split))
+        counts = np.bincount(labels)
+        np.maximum.at(repeats, images, np.sqrt(balance * counts.max() / counts[labels]))
+    tiles = np.maximum(split.images.sizes / tile, 1).prod(axis=1) if tile else 1
+    return np.rint(repeats.clip(max=_MOST_REPEATS_OF_A_CLASS) * tiles).astype(np.int64)
+
+
+def repeats_for(split: Split, config: Config) -> np.ndarray:
+    return repeats_of(split, config.data.balance, config.tiles.size)
+
+
+def images_per_epoch(split: Split, repeats: np.ndarray | None = None) -> list[int]:
+    """For each source, its images with their repeats, times its weight."""
+    sizes = np.bincount(split.images.sources, repeats, len(split.sources)).tolist()
     return [max(1, round(size * source.weight)) for size, source in zip(sizes, split.sources, strict=True)]
 
 
-def steps_per_epoch(split: Split, batch_size: int) -> int:
-    return math.ceil(sum(images_per_epoch(split)) / batch_size)
+def steps_per_epoch(split: Split, batch_size: int, repeats: np.ndarray | None = None) -> int:
+    return math.ceil(sum(images_per_epoch(split, repeats)) / batch_size)
 
 
 class StepPlan:
-    def __init__(self, split: Split, seed: int, batch_size: int, timeline: Timeline) -> None:
+    def __init__(
+        self, split: Split, seed: int, batch_size: int, timeline: Timeline, repeats: np.ndarray | None = None
+    ) -> None:
         self._split, self._seed, self._batch_size, self._timeline = split, seed, batch_size, timeline
+        self._repeats = np.ones(len(split), np.int64) if repeats is None else repeats
         self._cached: tuple[int, np.ndarray] | None = None
 
     def images(self, step: int) -> list[int]:
@@ -77,7 +100,8 @@ class StepPlan:
     def _epoch_order(self, epoch: int) -> np.ndarray:
         """Shuffled so that a step's images have about the same shape, which saves padding."""
         random = generator(self._seed, Stream.EPOCH_ORDER, epoch)
-        drawn = [self._draw(source, count, epoch) for source, count in enumerate(images_per_epoch(self._split))]
+        counts = images_per_epoch(self._split, self._repeats)
+        drawn = [self._draw(source, count, epoch) for source, count in enumerate(counts)]
         order = random.permutation(np.concatenate(drawn))
         in_full_steps = len(order) - len(order) % self._batch_size
         full, rest = order[:in_full_steps], order[in_full_steps:]
@@ -87,8 +111,9 @@ class StepPlan:
         return np.concatenate([random.permutation(steps).ravel(), rest])
 
     def _draw(self, source: int, count: int, epoch: int) -> np.ndarray:
-        """The next `count` of an endless series of shuffles: every image comes once before any comes twice."""
+        """The next `count` of an endless series of shuffles: each has every image as often as it repeats."""
         members = np.flatnonzero(self._split.images.sources == source)
+        members = members.repeat(self._repeats[members])
         first, skip = divmod(epoch * count, len(members))
         passes = range(first, first + math.ceil((skip + count) / len(members)))
         shuffles = [generator(self._seed, Stream.SOURCE_ORDER, source, n).permutation(members) for n in passes]

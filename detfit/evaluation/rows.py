@@ -1,6 +1,7 @@
 """From a model's detections to COCO rows in the original image's pixels."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,24 +11,30 @@ from pycocotools import mask as coco_mask
 from detfit.structures import Instances, Row, Size
 
 
-def detection_rows(found: Instances, position: int, resized: Size, original: Size) -> list[Row]:
-    """Masks become RLE here and now, so that no image-sized mask is ever held."""
+def detection_rows(
+    found: Instances, position: int, resized: Size, original: Size, region: Sequence[int] | None = None
+) -> list[Row]:
+    """`resized` is the size at which the model saw `region` (x1 y1 x2 y2), which is the whole image unless given.
+
+    Masks become RLE here and now, so that no image-sized mask is ever held.
+    """
+    x1, y1, x2, y2 = region or (0, 0, *original[::-1])
     found = found.to("cpu")
     assert found.scores is not None
     found = found[torch.isfinite(found.boxes).all(dim=1) & torch.isfinite(found.scores)]
     assert found.scores is not None
-    scale = np.tile([original[1] / resized[1], original[0] / resized[0]], 2)
-    corners = (found.boxes.double().numpy() * scale).clip(0, original[::-1] * 2)
+    scale, origin = np.tile([(x2 - x1) / resized[1], (y2 - y1) / resized[0]], 2), np.tile([x1, y1], 2)
+    corners = (origin + found.boxes.double().numpy() * scale).clip(origin, (x2, y2) * 2)
     boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(3)
     rows = [
         {"image_id": position, "category_id": label, "bbox": box, "score": score}
         for label, box, score in zip(found.labels.tolist(), boxes.tolist(), found.scores.tolist(), strict=True)
     ]
     if found.masks is not None:
-        whole_image = np.tile([0, 0, original[1], original[0]], (len(found), 1))
-        regions = whole_image if found.mask_regions is None else found.mask_regions.double().numpy() * scale
-        for row, mask, region in zip(rows, found.masks.float().nan_to_num().numpy(), regions, strict=True):
-            row["segmentation"] = mask_rle(mask, region, original)
+        all_of_it = np.tile([x1, y1, x2, y2], (len(found), 1))
+        spans = all_of_it if found.mask_regions is None else origin + found.mask_regions.double().numpy() * scale
+        for row, mask, span in zip(rows, found.masks.float().nan_to_num().numpy(), spans, strict=True):
+            row["segmentation"] = mask_rle(mask, span, original)
     return rows
 
 

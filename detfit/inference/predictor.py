@@ -15,7 +15,7 @@ from detfit.data.images import UnreadableImageError, decode, to_rgb
 from detfit.data.masks import rle_pixels
 from detfit.distributed.machine import require_working_driver
 from detfit.errors import UserError
-from detfit.inference.detect import as_rows, detect
+from detfit.inference.detect import RowCollector, detect
 from detfit.inference.stored import StoredModel
 from detfit.messages import listing
 from detfit.models.build import ModelSpec, resize_for
@@ -97,12 +97,15 @@ class Predictor:
         pictures = [self._picture(image) for image in ([images] if single else images)]  # type: ignore[union-attr]
         least = self.threshold if threshold is None else threshold
         sizes = [(picture.height, picture.width) for picture in pictures]
-        batches = InferenceBatches(sizes, pictures.__getitem__, self._resize, self._config.micro_batch_size)
+        tiles, at_once = self._config.tiles, self._config.micro_batch_size
+        batches = InferenceBatches(sizes, pictures.__getitem__, self._resize, at_once, tiles=tiles)
+        # A piece under the threshold can belong to an object that is over it.
+        collector, early_least = RowCollector(tiles.overlap), None if tiles.size else least
         found: dict[int, list[Row]] = {}
         for number in range(len(batches)):
             item = batches[number]
-            found |= as_rows(item, detect(self._model, item, self._precision, self._device, least))
-        ranked = [sorted(found[n], key=lambda row: -row["score"]) for n in range(len(pictures))]
+            found |= collector.add(item, detect(self._model, item, self._precision, self._device, early_least))
+        ranked = [_surest(found[n], least) for n in range(len(pictures))]
         return [Prediction(*pair, self._spec, self._config.model.masks) for pair in zip(pictures, ranked, strict=True)]
 
     def _picture(self, image: object) -> Image.Image:
@@ -113,7 +116,7 @@ class Predictor:
             except UnreadableImageError as error:
                 raise UserError(f"Cannot read {image}: {error}. Give the path of an image file.") from error
         if isinstance(image, Image.Image):
-            return to_rgb(ImageOps.exif_transpose(image) if apply_exif else image)
+            return to_rgb(ImageOps.exif_transpose(image) if apply_exif else image.copy())
         if isinstance(image, np.ndarray) and image.size and image.ndim > 1 and image.shape[2:] in _CHANNEL_AXES:
             white = {"uint8": 255, "uint16": 65535}.get(image.dtype.name, 1)
             if image.min() >= 0 and image.max() <= white:
@@ -123,3 +126,7 @@ class Predictor:
         raise UserError(
             f"Cannot predict on {what}. Give a path, a PIL image, or (H, W, 3) RGB of uint8 or of floats in 0..1."
         )
+
+
+def _surest(rows: list[Row], least: float) -> list[Row]:
+    return sorted((row for row in rows if row["score"] >= np.float32(least)), key=lambda row: -row["score"])

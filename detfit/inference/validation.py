@@ -18,7 +18,7 @@ from detfit.distributed.rank import RankContext
 from detfit.evaluation.errors import find_errors
 from detfit.evaluation.result import Evaluation
 from detfit.evaluation.scoring import Engine, Scores, Truth, score
-from detfit.inference.detect import as_rows
+from detfit.inference.detect import RowCollector
 from detfit.messages import listing, logger
 from detfit.models.pretrained import matching_classes
 from detfit.structures import Instances, Resize, Row
@@ -66,7 +66,12 @@ class Validation:
         self._dataset, self._name, self._config, self._context = dataset, name, config, context
         split, ranks = dataset.splits[name], context.topology.ranks
         sizes, read = [split.size(p) for p in range(len(split))], SampleReader(split, dataset.apply_exif).image
-        self._batches = InferenceBatches(sizes, read, resize, config.micro_batch_size, context.rank, ranks)
+        self._batches = InferenceBatches(
+            sizes, read, resize, config.micro_batch_size, context.rank, ranks, config.tiles
+        )
+        # Each worker would decode the whole image again for its few tiles.
+        self._workers = 0 if resize.tile else config.data.workers
+        self._collector = RowCollector(config.tiles.overlap)
         self._labels = {own: label for label, own in matching_classes(dataset.classes, model_classes).items()}
         self._rows: dict[int, list[Row]] = {}
         self._unreadable: dict[int, str] = {}
@@ -77,7 +82,7 @@ class Validation:
 
     def __iter__(self) -> Iterator[RankBatch]:
         """Ends early after a signal."""
-        stream = workers.load(self._batches, range(len(self)), self._config.data.workers, self._context.topology)
+        stream = workers.load(self._batches, range(len(self)), self._workers, self._context.topology)
         for count in range(1, len(self) + 1):
             self._context.activity.enter("loading for validation")
             item = next(stream)
@@ -88,11 +93,11 @@ class Validation:
             if self._context.activity.stop_signal:
                 return
 
-    def add(self, item: RankBatch, detections: dict[int, Instances]) -> None:
+    def add(self, item: RankBatch, detections: list[Instances]) -> None:
         """Masks are encoded in a thread, while the device works on the next batch."""
         self._collect()
         self._unreadable |= item.unreadable
-        self._encoding = _in_thread(partial(as_rows, item, detections))
+        self._encoding = _in_thread(partial(self._collector.add, item, detections))
 
     def _collect(self) -> None:
         encoding, self._encoding = self._encoding, None

@@ -89,7 +89,8 @@ def resize_for(config: Config, spec: ModelSpec, pad_multiple: int = 1) -> Resize
     """A hub model's own rule and size apply where the config has none."""
     own = spec.network or {}
     size = config.image_size or config.model.default_size or own["size"]
-    return Resize(config.model.resize or own["resize"], size, pad_multiple, own.get("antialias", True))
+    rule = config.model.resize or own["resize"]
+    return Resize(rule, size, pad_multiple, own.get("antialias", True), config.tiles.size)
 
 
 def takes_backbone(config: Config) -> bool:

@@ -95,14 +95,15 @@ class _WholeImage(nn.Module):
         return tuple(tensor for tensor in (boxes, found.scores, found.labels, found.masks) if tensor is not None)
 
     def _resized(self, original: Tensor) -> Tensor:
-        """`Resize.resized`, in tensors."""
+        """`View.size`, in tensors."""
         side = torch.tensor(self.resize.size, dtype=torch.float64)
-        if self.resize.rule == "stretch":
-            return side.expand(2)
         factor = side / original.max()
         if self.resize.rule == "shortest":
             factor = torch.minimum(side / original.min(), factor * LONG_SIDE_CAP)
-        return (original * factor).round().clamp(min=1)
+        whole = side.expand(2) if self.resize.rule == "stretch" else original * factor
+        if self.resize.tile:
+            whole = torch.where(original.max() <= self.resize.tile, original * side / self.resize.tile, whole)
+        return whole.round().clamp(min=1)
 
 
 class _Shrink(torch.autograd.Function):

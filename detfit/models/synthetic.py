@@ -9,7 +9,7 @@ from detfit.structures import Batch, Instances, Resize, Sample
 
 def synthetic_batch(object_counts: Sequence[int], resize: Resize, class_count: int, masks: bool) -> Batch:
     """Bright rectangles on noise, an image for each count. Image `i` is the same whatever the other counts are."""
-    height, width = size = resize.resized((3, 4))
+    height, width = size = resize.whole.resized((3, 4))
     samples = []
     for position, count in enumerate(object_counts):
         generator = torch.Generator().manual_seed(position)

@@ -74,13 +74,17 @@ class TimmViT(Backbone):
         return self.body.forward_intermediates(pixels, indices=1, norm=True, intermediates_only=True)
 
 
+def is_plain_vit(name: str) -> bool:
+    return timm.models.is_model_in_modules(dinov2.TIMM_NAMES.get(name, name), _PLAIN_VITS)
+
+
 def timm_backbone(name: str, pretrained: bool, weights: str | None, drop_path: float = 0.0) -> Backbone:
     """`weights` is a local file, and takes the place of the download."""
     architecture = dinov2.TIMM_NAMES.get(name, name)
     if ":" not in name and not timm.is_model(architecture):
         close = difflib.get_close_matches(name, timm.list_models(), n=3)
         raise UserError(f"backbone.name={name} is not a timm model. Try {listing(close) or 'timm.list_models()'}.")
-    is_vit = timm.models.is_model_in_modules(architecture, _PLAIN_VITS)
+    is_vit = is_plain_vit(name)
     options: dict[str, Any] = {"num_classes": 0, "dynamic_img_size": True} if is_vit else {"features_only": True}
     options |= {"strict_img_size": False} if architecture.startswith("swin") else {}
     options |= {"drop_path_rate": drop_path} if drop_path else {}

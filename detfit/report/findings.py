@@ -28,7 +28,7 @@ def findings(evaluation: Evaluation, dataset: Dataset, split_name: str) -> dict[
             break
         worst.append({"name": split.name(position), "missed": missed, "false_alarms": false_alarms})
         try:
-            image = decode(split.path(position), split.size(position), dataset.apply_exif)
+            image = decode(split.path(position), split.size(position), dataset.apply_exif, _PICTURE_SIDE)
         except UnreadableImageError:  # as when a results file is scored without its images
             continue
         objects = [row for row in truth[position] if not row["iscrowd"]]

@@ -4,7 +4,15 @@ from typing import Any
 
 from detfit.config.checking import flatten, missing_keys, nest
 
-ADDED_KEYS: dict[str, Any] = {"compile": False, "size_buckets": None, "baseline": None}
+ADDED_KEYS: dict[str, Any] = {
+    "compile": False,
+    "size_buckets": None,
+    "baseline": None,
+    "size": "small",
+    "tiles": {"size": None, "overlap": 0.25, "whole_image": 0.1},
+    "data.balance": 0.0,
+    "model.anchor_ratios": [0.5, 1.0, 2.0],
+}
 """Each config key or section that is newer than format 1, with the value that keeps an older run's behaviour."""
 
 

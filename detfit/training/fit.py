@@ -8,10 +8,10 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
 from detfit.config.targets import instantiate_as
-from detfit.data.augment import flipped_labels
 from detfit.data.batches import RankBatch, TrainingBatches
-from detfit.data.plan import Sharding, StepPlan
+from detfit.data.plan import Sharding, StepPlan, repeats_for
 from detfit.data.samples import SampleReader
+from detfit.data.sides import flipped_labels
 from detfit.distributed import workers
 from detfit.distributed.rank import RankContext
 from detfit.inference.validation import Validation
@@ -118,10 +118,12 @@ def _controller(
 def _training_stream(job: Job, resize: Resize, context: RankContext) -> Generator[RankBatch, None, None]:
     config, dataset, split = job.config, job.dataset, job.dataset.splits["train"]
     flipped = flipped_labels(dataset.classes, config.augment)
-    reader = SampleReader(split, dataset.apply_exif, config.model.masks, flipped)
-    plan = StepPlan(split, config.seed, config.batch_size, job.timeline)
+    reader = SampleReader(split, dataset.apply_exif, config.model.masks, flipped, tiled=bool(resize.tile))
+    plan = StepPlan(split, config.seed, config.batch_size, job.timeline, repeats_for(split, config))
     sharding = Sharding.of(config, context.topology.ranks)
-    batches = TrainingBatches(reader, plan, sharding, context.rank, resize, config.augment, config.seed)
+    batches = TrainingBatches(
+        reader, plan, sharding, context.rank, resize, config.augment, config.seed, config.tiles.whole_image
+    )
     if config.size_buckets:
         batches = batches.with_buckets(config.size_buckets, job.timeline.origin_step)
     return workers.load(batches, range(job.first_step, job.timeline.total_steps), config.data.workers, context.topology)

@@ -130,7 +130,7 @@ class DetectionModule(LightningModule):
     def _lr(self) -> float:
         return self.config.optim.lr * lr_factor(self.config.optim, self.global_step, self._total_steps)
 
-    def validation_step(self, item: RankBatch, batch_idx: int) -> dict[int, Instances]:  # type: ignore[override]
+    def validation_step(self, item: RankBatch, batch_idx: int) -> list[Instances]:  # type: ignore[override]
         # Not compiled: each image has its own padded size here, and `eval` is to give the same numbers.
         with self._advice.on_failure(item, "val", self.global_step), self._compiled(False):
             return detect(self.model, item, self.precision, self.device)

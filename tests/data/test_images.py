@@ -82,7 +82,7 @@ def test_damaged_missing_and_huge_images_give_their_reason(tmp_path, monkeypatch
         "cut.jpg": "truncated",
         "text.jpg": "not an image",
         "gone.jpg": "No such file",
-        "huge.png": "tiles",
+        "huge.png": "more than 10,000 pixels",
     }.items():
         with pytest.raises(UnreadableImageError, match=reason):
             decode(tmp_path / name)

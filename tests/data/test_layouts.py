@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from detfit.config.compose import compose
-from detfit.data.augment import warn_of_sided_classes
 from detfit.data.dataset import source_image
 from detfit.data.formats import documents
 from detfit.data.intake import load_dataset
+from detfit.data.sides import warn_of_sided_classes
 from detfit.errors import UserError
 from tests.helpers import coco, load, tiny_config, write_coco, write_image, write_text
 

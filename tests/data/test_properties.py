@@ -16,12 +16,13 @@ from torchvision.ops import masks_to_boxes
 from torchvision.transforms.v2 import functional as F
 
 from detfit.config.compose import compose, group_options
-from detfit.data.augment import TransformParams, flipped_labels, jitter_colours
+from detfit.data.augment import TransformParams, jitter_colours
 from detfit.data.batches import TrainingBatches
 from detfit.data.intake import load_dataset
 from detfit.data.masks import checked_rle, rle_edges
 from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
+from detfit.data.sides import flipped_labels
 from detfit.errors import UserError
 from detfit.run_lengths import bounds_of
 from detfit.structures import BatchTruth, ImageTruth, Instances, Resize
@@ -172,7 +173,7 @@ def grown(mask, pixels):
 
 
 @pytest.mark.parametrize("rule", ["longest", "shortest", "stretch"])
-@pytest.mark.parametrize("preset", group_options("augment"))
+@pytest.mark.parametrize("preset", sorted({*group_options("augment")} - {"auto"}))
 def test_boxes_masks_and_pixels_stay_aligned(painted, preset, rule):
     plan, augment = StepPlan(painted, 0, 2, Timeline(1, 25)), tiny_config(f"augment={preset}").augment
     shares = TrainingBatches(

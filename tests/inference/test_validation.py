@@ -17,15 +17,15 @@ def part(shapes):
 
 def test_masks_are_encoded_while_the_next_batch_is_predicted_and_no_more_pile_up(part, monkeypatch):
     predicted, encoded = threading.Event(), []
-    monkeypatch.setattr(validation, "as_rows", lambda *_: encoded.append(predicted.wait(10)) or {})
-    part.add(RankBatch(), {})
+    monkeypatch.setattr(validation.RowCollector, "add", lambda *_: encoded.append(predicted.wait(10)) or {})
+    part.add(RankBatch(), [])
     predicted.set()
-    part.add(RankBatch(), {})
+    part.add(RankBatch(), [])
     assert encoded[0] is True
 
 
 def test_a_failure_in_the_encoding_is_raised(part, monkeypatch):
-    monkeypatch.setattr(validation, "as_rows", lambda *_: 1 / 0)
-    part.add(RankBatch(), {})
+    monkeypatch.setattr(validation.RowCollector, "add", lambda *_: 1 / 0)
+    part.add(RankBatch(), [])
     with pytest.raises(ZeroDivisionError):
-        part.add(RankBatch(), {})
+        part.add(RankBatch(), [])

@@ -55,7 +55,7 @@ def throughput(options: Options) -> Iterator[str]:
 
 def ranks(options: Options) -> Iterator[str]:
     """Two ranks against one, with a thread each and no workers; and the cost of the guards and of exact."""
-    settings = ["+experiment=coco_seg", f"image_size={stock.IMAGE_SIZE}", "batch_size=8", "data.workers=0"]
+    settings = ["+experiment=coco_seg_fixed", f"image_size={stock.IMAGE_SIZE}", "batch_size=8", "data.workers=0"]
     settings += ["trainer.precision=32-true", "val.every_epochs=1000", f"stop_at_step={WARM_UP_STEPS + TIMED_STEPS}"]
     train = partial(_detfit, options, *settings, OMP_NUM_THREADS="1")
 

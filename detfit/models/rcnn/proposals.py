@@ -16,7 +16,6 @@ from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, imag
 from detfit.models.rcnn.nms import survivors
 from detfit.models.rcnn.pooling import FeatureMaps
 
-_ASPECT_RATIOS = (0.5, 1.0, 2.0)
 _NMS_THRESHOLD = 0.7
 _CODER = BoxCoder(1.0, 1.0)
 
@@ -37,9 +36,9 @@ class Proposals(NamedTuple):
 class ProposalNetwork(nn.Module):
     def __init__(self, config: RcnnModel, strides: Sequence[int]) -> None:
         super().__init__()
-        anchor_sides = [config.anchor_scale * stride for stride in strides]
-        self.head = RPNHead(config.fpn_channels, len(_ASPECT_RATIOS), conv_depth=config.rpn_convs)
-        self.anchor_generator = AnchorGenerator([(side,) for side in anchor_sides], [_ASPECT_RATIOS] * len(strides))
+        anchor_sides = [(config.anchor_scale * stride,) for stride in strides]
+        self.head = RPNHead(config.fpn_channels, len(config.anchor_ratios), conv_depth=config.rpn_convs)
+        self.anchor_generator = AnchorGenerator(anchor_sides, [config.anchor_ratios] * len(strides))
         self.config = config
 
     def forward(self, pixels: Tensor, features: list[Tensor]) -> AnchorScores:
@@ -72,7 +71,7 @@ class ProposalNetwork(nn.Module):
 
         The loss reads a few hundred anchors of an image, so a backward pass over whole maps would mostly carry zeros.
         """
-        places, shapes = anchors // len(_ASPECT_RATIOS), anchors % len(_ASPECT_RATIOS)
+        places, shapes = anchors // len(self.config.anchor_ratios), anchors % len(self.config.anchor_ratios)
         patches, inside = features.patches(images, places, radius=len(self.head.conv))
         for convolution, activation in self.head.conv:
             patches = activation(F.conv2d(patches * inside, convolution.weight, convolution.bias))

@@ -66,11 +66,12 @@ def _select(model: Detector, choice: int | str) -> list[nn.Parameter]:
         if not choice or backbone is None:
             return []
         numbers = stage_numbers(backbone, f"backbone.freeze={choice}")
-        if choice > len(backbone.stages):
+        if abs(choice) > len(backbone.stages):
             raise UserError(
                 f"backbone.freeze={choice}, but the backbone has {len(backbone.stages)} stages. Use fewer, or all."
             )
-        return [parameter for parameter, number in numbers.items() if number < choice]
+        chosen = range(len(backbone.stages))[slice(choice) if choice > 0 else slice(choice, None)]
+        return [parameter for parameter, number in numbers.items() if number in chosen]
     if choice == "all" and backbone is not None:
         return list(backbone.parameters())
     patterns = [prefix + choice + suffix for prefix in _NAME_PREFIXES for suffix in ("", ".*")]

@@ -8,9 +8,9 @@ import numpy as np
 
 from detfit.config.schema import OWN_BACKBONE, Config, MlflowLogger, Target, TimmBackbone, WeightsAndBiasesLogger
 from detfit.config.targets import check_arguments, targets_in
-from detfit.data.augment import flipped_labels, warn_of_sided_classes
 from detfit.data.dataset import Dataset
 from detfit.data.index import Split
+from detfit.data.sides import flipped_labels, warn_of_sided_classes
 from detfit.distributed.topology import Topology
 from detfit.distributed.workers import require_shared_memory
 from detfit.errors import UserError
@@ -63,6 +63,6 @@ def check_shared_memory(
 ) -> None:
     """For loader items of `images` uint8 images of the split's usual size. Boxes and masks add little."""
     height, width = np.median(split.images.sizes, axis=0).astype(int).tolist()
-    longest = math.inf if crop is None else crop * resize.size
+    longest = (crop or 1) * resize.size if crop or resize.tile else math.inf
     pixels = math.prod(min(side, longest) for side in resize.resized((height, width)))
     require_shared_memory(3 * images * math.ceil(pixels), workers, topology)

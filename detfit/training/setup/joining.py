@@ -21,7 +21,7 @@ _FILE_SYSTEM_LAG_SECONDS = 5
 
 
 def require_same_request(request: Request) -> None:
-    own = {key: value for key, value in flatten(request.config.plain()).items() if key not in _MAY_DIFFER}
+    own = {key: value for key, value in flatten(request.plain()).items() if key not in _MAY_DIFFER}
     _require_same(own, "config", "Start every rank with the same command, from the same folder.")
 
 

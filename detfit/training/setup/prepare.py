@@ -1,34 +1,33 @@
 """Everything that is decided once, before any rank starts: the config, the data, the first weights, the folder."""
 
-import math
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from detfit.config.compose import Request
 from detfit.config.inherit import changes, inherit, typed_so_far
 from detfit.config.schema import Config, Kind
 from detfit.data.dataset import Dataset
 from detfit.data.intake import announce, load_dataset
-from detfit.data.plan import Sharding, Timeline, images_per_epoch, steps_per_epoch
+from detfit.data.plan import Sharding, Timeline, images_per_epoch, repeats_for, steps_per_epoch
 from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
+from detfit.errors import UserError
 from detfit.messages import logger
 from detfit.models import build
 from detfit.models.build import InitialWeights, ModelSpec
 from detfit.models.precision import resolve_precision
 from detfit.models.pretrained import read_tensor_file, state_dict_in
+from detfit.planning.plan import Plan, follows_size, make_plan
 from detfit.runs.checkpoints import Checkpoint, is_detfit
 from detfit.runs.folder import locked, new_folder, write_config
 from detfit.runs.records import SYSTEM, append_rows
 from detfit.runs.resume import StartingPoint, find_start, restore_folder
 from detfit.runs.state import RunState, TrainResult
-from detfit.structures import Resize
 from detfit.training.optim.freezing import frozen_parameters
 from detfit.training.setup.checks import check_dataset, check_settings
 from detfit.training.setup.job import Job
 from detfit.training.setup.resuming import continue_from, refuse_changed_recipe
-
-_SMALLEST_AUTOMATIC_SIZE = 128
 
 
 def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | TrainResult:
@@ -40,21 +39,25 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
         refuse_changed_recipe(checkpoint, config)
         if result := _already_done(start, checkpoint, config):
             return result
-    check_settings(config, request.typed_keys)
     if topology.gpus:
         require_working_driver()
 
     dataset = load_dataset(config.data)
     announce(dataset)
+    if checkpoint is None:
+        network = build.describe_network(config)
+        plan = plan_run(request, dataset, network, bool(topology.gpus))
+        config = plan.config
+        if plan.choices:
+            logger.info(str(plan))
+    check_settings(config, request.typed_keys)
     check_dataset(config, dataset)
-    fingerprint, epoch_steps = dataset.fingerprint(), steps_per_epoch(dataset.splits["train"], config.batch_size)
+    train, fingerprint = dataset.splits["train"], dataset.fingerprint()
+    epoch_steps = steps_per_epoch(train, config.batch_size, repeats_for(train, config))
     if checkpoint is None:
         timeline, state = Timeline(epoch_steps, config.epochs), RunState()
-        usual_objects = float(dataset.splits["train"].objects_per_image().mean())
-        network = build.describe_network(config)
-        spec = ModelSpec(list(dataset.classes), dataset.category_ids, dataset.max_detections, usual_objects, network)
-        size = config.image_size or _automatic_size(build.resize_for(config, spec), dataset)
-        config = config.model_copy(update={"image_size": size})
+        most, usual = dataset.max_detections_in(config.tiles.size), float(train.objects_per_image().mean())
+        spec = ModelSpec(list(dataset.classes), dataset.category_ids, most, usual, network)
         model = build.build_detector(config, spec, initial_weights(config, spec))
     else:
         timeline, state = continue_from(checkpoint, config, fingerprint, epoch_steps)
@@ -74,9 +77,19 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
     restore_folder(start, folder, config.save.keep)
     write_config(folder, config)
     _announce_start(job, topology, checkpoint)
-    if topology.gpus and (config.data.root or config.data.sources) and "+experiment=coco_seg" in request.overrides:
-        logger.info("coco_seg is sized for a laptop. On a GPU, +experiment=coco_seg_r50 starts from COCO weights.")
     return job
+
+
+def plan_run(request: Request, dataset: Dataset, network: dict[str, Any] | None, on_gpu: bool) -> Plan:
+    """`network` is a hub model's description."""
+    config = request.config
+    if "size" in request.typed_keys and not follows_size(request.auto_keys):
+        raise UserError("size has no effect on this recipe. Remove it, or use +experiment=coco_seg or coco_det.")
+    dataset.require_trainable(masks=False)
+    initial = read_tensor_file(Path(config.init_from)) if config.init_from else None
+    earlier = Checkpoint.parse(initial, Path(str(config.init_from))).config if is_detfit(initial) else None
+    default = build.resize_for(config, ModelSpec([], [], 0, network=network))
+    return make_plan(config, request.auto_keys, dataset, default, on_gpu, earlier)
 
 
 def initial_weights(config: Config, spec: ModelSpec) -> InitialWeights | None:
@@ -109,14 +122,6 @@ def _already_done(start: StartingPoint, checkpoint: Checkpoint, config: Config) 
     return result
 
 
-def _automatic_size(default: Resize, dataset: Dataset) -> int:
-    """The model's default, but where that would only enlarge every image, the largest side there is."""
-    if default.rule != "longest":
-        return default.size
-    largest = 32 * math.ceil(dataset.splits["train"].images.sizes.max() / 32)
-    return min(default.size, max(largest, _SMALLEST_AUTOMATIC_SIZE))
-
-
 def _announce_start(job: Job, topology: Topology, checkpoint: Checkpoint | None) -> None:
     config, precision = job.config, resolve_precision(job.config, bool(topology.gpus))
     changed = [str(change) for change in changes(checkpoint.config, config, Kind.OPERATIONAL)] if checkpoint else []
@@ -124,7 +129,8 @@ def _announce_start(job: Job, topology: Topology, checkpoint: Checkpoint | None)
         logger.info(
             f"Resuming {checkpoint.path} at step {checkpoint.step}." + "".join(f"\n  changed {c}" for c in changed)
         )
-    images = min(config.batch_size, sum(images_per_epoch(job.dataset.splits["train"])))
+    train = job.dataset.splits["train"]
+    images = min(config.batch_size, sum(images_per_epoch(train, repeats_for(train, config))))
     sharding = Sharding.of(config, topology.ranks)
     shares, device = sharding.images_by_rank(images), "GPU" if topology.gpus else "CPU"
     logger.info(

@@ -1,0 +1,6 @@
+defaults:
+  - timm
+  - _self_
+
+name: auto
+freeze: auto

@@ -1,0 +1,24 @@
+# @package _global_
+# An R-CNN whose widths follow `size`, and whose anchors and regions follow the dataset.
+defaults:
+  - mask_rcnn@model
+  - _self_
+  - override /backbone: auto
+  - override /optim: auto
+
+model:
+  masks: auto
+  fpn_channels: auto
+  anchor_scale: auto
+  anchor_ratios: auto
+  anchor_positive_iou: auto
+  proposals: auto
+  test_proposals: auto
+  rois_per_image: auto
+  roi_samples: auto
+  box_layers: auto
+  refine_boxes: true
+  mask_channels: auto
+  mask_convs: auto
+  mask_rois_per_image: auto
+  score_threshold: 0.02

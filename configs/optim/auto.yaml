@@ -1,0 +1,8 @@
+defaults:
+  - muon
+  - _self_
+
+name: auto
+lr: auto
+backbone_lr_scale: auto
+warmup_steps: auto

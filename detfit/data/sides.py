@@ -1,0 +1,51 @@
+"""Classes with a side, such as `left_hand` or `turn_r`, which a mirror would mislabel."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from detfit.config.schema import Augment
+from detfit.errors import UserError
+from detfit.messages import listing, logger
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\dA-Z_]*|\d+")
+_MIRRORED = {"left": "right", "right": "left", "l": "r", "r": "l"}
+
+
+def find_sides(classes: Sequence[str]) -> tuple[list[tuple[str, str]], list[str]]:
+    """The pairs that a mirror turns into each other, and the sided classes that have no partner."""
+    words = [tuple(word.lower() for word in _WORD.findall(name)) for name in classes]
+    pairs, lone = [], []
+    for name, own in zip(classes, words, strict=True):
+        mirrored = tuple(_MIRRORED.get(word, word) for word in own)
+        # Letters alone, as in an alphabet, are no sides.
+        if mirrored != own and own not in (("l",), ("r",)) and words.count(mirrored) == words.count(own) == 1:
+            pairs += [(name, classes[words.index(mirrored)])] * (own < mirrored)
+        elif len({"left", "right"} & set(own)) == 1:
+            lone.append(name)
+    return pairs, lone
+
+
+def flipped_labels(classes: Sequence[str], config: Augment) -> np.ndarray:
+    """What each label becomes in a mirror."""
+    labels = np.arange(len(classes))
+    for pair in config.flip_pairs:
+        if unknown := [name for name in pair if name not in classes]:
+            raise UserError(
+                f"augment.flip_pairs names {unknown[0]!r}, which is no class. Choose from {listing(classes, 100)}."
+            )
+        left, right = map(classes.index, pair)
+        labels[left], labels[right] = right, left
+    return labels
+
+
+def warn_of_sided_classes(classes: Sequence[str], config: Augment) -> None:
+    pairs, lone = find_sides(classes)
+    paired = {name for pair in config.flip_pairs for name in pair}
+    sided = [name for name in (*(name for pair in pairs for name in pair), *lone) if name not in paired]
+    if sided and config.flip:
+        logger.warning(
+            f"The classes {listing(sided)} seem to have a side, and a flip would swap left for right. Set "
+            "augment.flip=0, or name the pairs: augment.flip_pairs=[[left_hand,right_hand]]."
+        )

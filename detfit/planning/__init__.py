@@ -1,0 +1,1 @@
+"""From a dataset to a recipe: its statistics, the rules, and the plan that they give."""
