@@ -25,10 +25,11 @@ tiles:
 
 data:
   root: null            # null: the built-in demo set
-  format: null          # coco, yolo or voc; null: recognised from the folder
-  train: {annotations: null, images: null}   # explicit paths, relative to the root, override what is recognised
-  val: {annotations: null, images: null}
-  test: {annotations: null, images: null}
+  format: null          # null: recognised from the folder; docs/data.md lists the formats
+  # Explicit paths, relative to the root, override what is recognised. dataset: your own, as {_target_: ...}
+  train: {annotations: null, images: null, dataset: null}
+  val: {annotations: null, images: null, dataset: null}
+  test: {annotations: null, images: null, dataset: null}
   sources: []           # several datasets in place of root: [{root: A}, {root: B, weight: 2}]
   classes: null         # train on these class names only
   balance: 0            # draw images more often whose class is in under this share of the commonest one's images
@@ -95,3 +96,5 @@ baseline: null          # a checkpoint or a results file for eval to compare wit
 source: null
 threshold: null         # null: the run's best-F1 threshold
 output: null
+to: null                # coco, yolo or labelme: the dataset that convert writes, or predict as pre-labels
+pictures: true          # predict also draws its detections

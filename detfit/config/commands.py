@@ -38,8 +38,9 @@ COMMANDS = {
     "predict": Command(
         "predict",
         ("checkpoint=CKPT source=FILE_OR_DIR_OR_GLOB run_dir=OUT",),
-        ("run_dir", "checkpoint", "source", "threshold"),
+        ("run_dir", "checkpoint", "source", "threshold", "to", "pictures"),
     ),
+    "convert": Command("convert", ("data.root=DIR to=coco|yolo|labelme output=OUT",), ("to", "output")),
     "export": Command("export", ("checkpoint=CKPT output=MODEL.onnx",), ("checkpoint", "output")),
     "doctor": Command(
         "doctor", ("[trainer.devices=4] [output=FILE.json] [--only CHECK,...]",), ("run_dir", "output"), has_ranks=True

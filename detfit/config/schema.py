@@ -90,25 +90,45 @@ _BY_KIND = Discriminator(
 )
 
 
+Format = Literal["coco", "yolo", "voc", "labelme", "via", "cvat", "label_studio", "masks", "csv"]
+
+
 class SplitPaths(Section):
     annotations: Local | None = None
     images: Local | None = None
+    dataset: Target | None = None  # the user's own, in place of files
+
+    @model_validator(mode="after")
+    def _files_or_dataset(self) -> Self:
+        if self.dataset and (self.annotations or self.images):
+            raise ValueError("A split has a dataset and also annotations or images. Remove one of them")
+        return self
 
 
 class Source(Section):
-    root: Location
+    root: Location | None = None
     name: str | None = None
     weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
-    format: Literal["coco", "yolo", "voc"] | None = None
+    format: Format | None = None
     train: SplitPaths = SplitPaths()
     val: SplitPaths = SplitPaths()
     test: SplitPaths = SplitPaths()
+
+    @property
+    def datasets(self) -> dict[str, Target]:
+        return {split: own for split in ("train", "val", "test") if (own := getattr(self, split).dataset)}
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if not (self.root or self.datasets):
+            raise ValueError("Each of data.sources needs a root, or a dataset as in {train: {dataset: {_target_: X}}}")
+        return self
 
 
 class Data(Section):
     # Paths may move. What they lead to is compared by the dataset's fingerprint.
     root: Operational[Location | None]
-    format: Operational[Literal["coco", "yolo", "voc"] | None]
+    format: Operational[Format | None]
     train: Operational[SplitPaths]
     val: Operational[SplitPaths]
     test: Operational[SplitPaths]
@@ -375,6 +395,8 @@ class Config(Section):
     source: Placement[Location | None]
     threshold: Placement[Fraction | None]
     output: Placement[Location | None]
+    to: Placement[Literal["coco", "yolo", "labelme"] | None]
+    pictures: Placement[bool]
 
     @model_validator(mode="before")
     @classmethod

@@ -6,14 +6,15 @@ each worker over an epoch, and a few large arrays are not.
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from detfit.config.schema import Target
 from detfit.structures import Size
 
 UserId = int | str
@@ -113,6 +114,7 @@ class SourceInfo:
     root: Path
     weight: float
     category_ids: tuple[UserId, ...]
+    datasets: Mapping[str, Target] = field(default_factory=dict)  # the user's own, by split
 
 
 @dataclass(frozen=True)

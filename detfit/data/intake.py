@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detfit.config.schema import Data, Source
+from detfit.data import own
 from detfit.data.cache import LEAST_BYTES, IndexCache, Indexed
 from detfit.data.dataset import COCO_MAX_DETECTIONS, Dataset, hold_out
 from detfit.data.demo import demo_root
@@ -75,26 +76,36 @@ def refuse_too_many_unreadable(skipped: int, total: int, budget: int, examples: 
 
 def _sources(config: Data) -> list[Source]:
     if config.sources:
-        names = [source.name or Path(source.root).name for source in config.sources]
+        names = [source.name or Path(source.root or "dataset").name for source in config.sources]
         unique = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]
         return [source.model_copy(update={"name": name}) for source, name in zip(config.sources, unique, strict=True)]
-    root = config.root
+    root, paths = config.root, {split: getattr(config, split) for split in SPLITS}
     if root is None and config.train.annotations:
         raise UserError("data.train.annotations is set without data.root. Set data.root to the folder of the dataset.")
-    if root is None:
+    if root is None and not any(split.dataset for split in paths.values()):
         root = str(demo_root())
         logger.info("data.root is not set, so this is the built-in demo set. Add data.root=DIR to use your own data.")
-    paths = {split: getattr(config, split) for split in SPLITS}
-    return [Source(root=root, name=Path(root).name, format=config.format, **paths)]
+    return [Source(root=root, name=Path(root or "dataset").name, format=config.format, **paths)]
 
 
 def _read_source(source: Source, config: Data, problems: Problems) -> _ReadSource:
-    root = Path(source.root)
+    root, datasets = Path(source.root or ""), source.datasets
+    parts = _read_files(root, source, config, problems) if source.root else {}
+    if len(parts) == 1:  # whatever it is called, it is the one split that there is
+        parts = {"val" if "train" in datasets else "train": parts.popitem()[1]}
+    for name, target in datasets.items():
+        draft, found = own.read(target, name), Problems()
+        parts[name] = _repaired(draft, *images_as_declared(draft), config, found)
+        problems.extend(found)
+    info = SourceInfo(source.name or root.name, root, source.weight, (), datasets)
+    return _ReadSource(info, {name: parts[name] for name in SPLITS if name in parts})
+
+
+def _read_files(root: Path, source: Source, config: Data, problems: Problems) -> dict[str, Indexed]:
     if not root.is_dir():
         cause = "is a file" if root.exists() else "does not exist"
         raise UserError(f"The dataset {root} {cause}. Set data.root to the folder that holds images and annotations.")
     tree = Tree(root)
-    info = SourceInfo(source.name or root.name, root, source.weight, ())
     skipped_before, parts = problems.skipped_images, {}
     for name, files in find_layout(source, tree, problems).items():
         with _collector_paused():
@@ -108,7 +119,7 @@ def _read_source(source: Source, config: Data, problems: Problems) -> _ReadSourc
     refuse_too_many_unreadable(skipped, total, config.max_unreadable, examples)
     if not parts:
         raise UserError(f"The annotations under {root} list no images. Export the dataset again, with its images.")
-    return _ReadSource(info, {"train": parts.popitem()[1]} if len(parts) == 1 else parts)
+    return parts
 
 
 def _read_split(files: SplitFiles, name: str, tree: Tree, config: Data) -> Indexed:

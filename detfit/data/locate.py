@@ -80,7 +80,7 @@ def _declared_size(image: DraftImage, draft: Draft) -> Size | None:
     if height * width > MAX_PIXELS:
         raise UserError(
             f"{draft.origin}: {image.file} is declared as {width:.0f}x{height:.0f}, over the limit of "
-            f"{MAX_PIXELS:,} pixels. Correct the size, or cut the image into tiles."
+            f"{MAX_PIXELS:,} pixels. Correct the size, or cut the image into parts."
         )
     return round(height), round(width)
 

@@ -8,6 +8,8 @@ ADDED_KEYS: dict[str, Any] = {
     "compile": False,
     "size_buckets": None,
     "baseline": None,
+    "to": None,
+    "pictures": True,
     "size": "small",
     "tiles": {"size": None, "overlap": 0.25, "whole_image": 0.1},
     "data.balance": 0.0,
