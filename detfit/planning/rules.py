@@ -127,7 +127,8 @@ def regions(settings: Settings, data: Statistics, preset: Preset) -> Choice:
 def freezing(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     """The first stages are the dearest to train and have the least to learn."""
     pretrained = settings.get("backbone.pretrained") or settings.get("backbone.weights") or settings["init_from"]
-    large = _in_view(settings, data)[2] * settings["image_size"] > 0.9 * preset.windows[0]
+    # The last stage sees the most context, which matters for objects that fill the picture or a window.
+    large = _in_view(settings, data)[2] > min(0.5, 0.9 * preset.windows[0] / settings["image_size"])
     if not pretrained and not settings["backbone.unfreeze_at"]:
         values = {"backbone.freeze": 0, "optim.backbone_lr_scale": 1.0}
         return Choice(values, "the backbone is not known to be pretrained")
