@@ -14,6 +14,7 @@ micro_batch_size: 4     # most images in one forward pass
 loss_group_size: null   # images that always share a pass, for models whose loss or random draws pool over images
 image_size: null        # null: the model's default
 exact: false            # the same bits on any number of ranks
+batch_norm: frozen      # live: BatchNorm uses and updates batch statistics, so the result depends on the rank count
 gradient_checkpointing: false
 compile: false          # torch.compile for the network's layers
 size_buckets: auto      # pad steps to this many sizes; null: each to its own; auto: 6 with compile, else null
@@ -47,14 +48,27 @@ model:
 backbone:
   freeze: 0             # the first N stages (with the stem), the last -N, all, name patterns, or a list of these
   unfreeze_at: null     # train the frozen part too once this many epochs are done
+augment:
+  mosaic: 0.0           # probability of filling three quarters of the picture with windows of other images
+  vflip: 0.0            # probability of a vertical flip
+  quarter_turns: false  # turn by 0, 90, 180 or 270 degrees
+  rotation: 0.0         # turn by up to this many degrees, either way
+  blur: 0.0             # probability of a Gaussian blur
+  transforms: null      # your own, which come last: [{_target_: ...}]
+optim:
+  schedule: cosine      # linear, step, constant, or your own function of the step as {_target_: ...}
+  milestones: [0.67, 0.89]   # the shares of the run after which schedule=step divides the rate by ten
 
 ema:
   decay: 0.998          # null: validate the raw weights
 
 val:
   every_epochs: 1
+  every_steps: null     # in place of every_epochs
+  loss: false           # also log val/loss, which costs a second forward pass
+  metrics: {}           # name: {_target_: a function of (predictions, truth), or a torchmetrics class}
   monitor: null         # null: val/segm_ap where there are masks, else val/bbox_ap
-  mode: max
+  mode: auto            # max or min; auto: min for a loss
   patience: null        # stop after this many validations without a new best
   engine: hotcoco       # or pycocotools
 
@@ -63,6 +77,14 @@ trainer:
   devices: auto         # ranks on each node, or a list of GPUs; auto: the launcher's count, every GPU, or one CPU rank
   num_nodes: auto
   precision: auto       # 32-true, bf16-mixed or 16-mixed; auto: bf16 where the hardware has it, else float32
+  # As in Lightning. A batch is batch_size images, on any number of ranks.
+  fast_dev_run: false
+  limit_train_batches: null
+  limit_val_batches: null
+  overfit_batches: 0
+  max_time: null        # DD:HH:MM:SS for this start, which then saves and can be resumed
+  profiler: null        # simple, advanced, pytorch, or {_target_: ...}
+  detect_anomaly: false
 
 save:
   every_steps: null     # besides after each validation

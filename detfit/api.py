@@ -1,5 +1,7 @@
 """The commands as functions, for scripts and notebooks."""
 
+from contextlib import AbstractContextManager
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from detfit.commands import evaluate as evaluate_command
 from detfit.commands import train as train_command
 from detfit.config.commands import request_for
-from detfit.config.compose import as_override
+from detfit.config.objects import overrides_for
 from detfit.inference.predictor import Predictor
 from detfit.inference.stored import open_model
 from detfit.runs.state import TrainResult
@@ -17,7 +19,7 @@ from detfit.runs.state import TrainResult
 def train(
     *overrides: str,
     experiment: str | None = None,
-    data: str | Path | None = None,
+    data: Any = None,
     config_dir: str | Path | None = None,
     **settings: Any,
 ) -> TrainResult:
@@ -25,18 +27,21 @@ def train(
 
     Args:
         overrides: As on the command line: `"optim.lr=1e-3"`.
-        data: Short for `data.root`.
-        settings: Further keys. A dict sets those of a section: `epochs=3, trainer={"devices": 2}`.
+        data: A folder for `data.root`, a dataset to train on, or the keys of the section: `{"train": A, "val": B}`.
+        settings: Further keys. A dict sets those of a section: `epochs=3, trainer={"devices": 2}`. Wherever the config
+            takes a `_target_`, a class, function or object does too. Each rank gets its own copy of it.
     """
     chosen = [f"+experiment={experiment}"] if experiment else []
-    return train_command.run(request_for("train", [*chosen, *_overrides(overrides, data, settings)], config_dir))
+    with _overrides(data, settings) as more:
+        return train_command.run(request_for("train", [*chosen, *overrides, *more], config_dir))
 
 
 def evaluate(
-    *overrides: str, data: str | Path | None = None, config_dir: str | Path | None = None, **settings: Any
+    *overrides: str, data: Any = None, config_dir: str | Path | None = None, **settings: Any
 ) -> dict[str, Any]:
     """`detfit eval`, with arguments as for `train`: `evaluate(checkpoint=path, split="test")`. Returns metrics.json."""
-    return evaluate_command.run(request_for("eval", _overrides(overrides, data, settings), config_dir))
+    with _overrides(data, settings) as more:
+        return evaluate_command.run(request_for("eval", [*overrides, *more], config_dir))
 
 
 def load(
@@ -45,14 +50,18 @@ def load(
     device: str | torch.device | None = None,
     trust_code: bool = False,
     config_dir: str | Path | None = None,
+    **settings: Any,
 ) -> Predictor:
-    """Open a checkpoint, a run folder's best, or exported weights. `device` defaults to the GPU, if there is one."""
-    overrides = as_override("checkpoint", path) + as_override("trust_code", trust_code)
-    stored = open_model(request_for("predict", overrides, config_dir), "predict")
-    return Predictor(stored, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+    """Open a checkpoint, a run folder's best, or exported weights. `device` defaults to the GPU, if there is one.
+
+    `settings` are as for `train`. They give a `model` or `backbone` again that the run got as an object.
+    """
+    with overrides_for({"checkpoint": path, "trust_code": trust_code} | settings) as overrides:
+        stored = open_model(request_for("predict", overrides, config_dir), "predict")
+        return Predictor(stored, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
 
 
-def _overrides(overrides: tuple[str, ...], data: Any, settings: dict[str, Any]) -> list[str]:
-    if data is not None:
-        settings = settings | {"data": data if isinstance(data, dict) else {"root": data}}
-    return [*overrides, *(override for key, value in settings.items() for override in as_override(key, value))]
+def _overrides(data: Any, settings: dict[str, Any]) -> AbstractContextManager[list[str]]:
+    if data is not None and not isinstance(data, dict):
+        data = {"root" if isinstance(data, str | PathLike) else "train": data}
+    return overrides_for(settings if data is None else settings | {"data": data})

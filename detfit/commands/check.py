@@ -15,10 +15,11 @@ from detfit.data.sides import flipped_labels, warn_of_sided_classes
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
 from detfit.messages import logger, printable, progress_bar, table
-from detfit.models.build import describe_network
+from detfit.models.build import ModelSpec, describe_network, resize_for
 from detfit.planning.plan import Plan
 from detfit.runs.folder import locked, new_folder
 from detfit.storage import atomic_write, make_folder, write_json
+from detfit.training.setup.own_parts import try_transforms
 from detfit.training.setup.prepare import plan_run
 
 _MOST_THREADS = 16
@@ -75,9 +76,10 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
         experiment = "coco_seg"
         request = compose([f"+experiment={experiment}", *request.overrides], config.config_dir)
     on_gpu = bool(find_topology(config.trainer).gpus)
-    plan = plan_run(request, divided, describe_network(request.config), on_gpu)
+    plan = plan_run(request, divided, network := describe_network(request.config), on_gpu)
     divided.require_trainable(plan.config.model.masks)
     flipped_labels(divided.classes, plan.config.augment)  # for its errors
+    try_transforms(plan.config, divided, resize_for(plan.config, ModelSpec([], [], 0, network=network)))
     advice = [f"Train it with +experiment={experiment}."] if experiment else []
     return plan, "\n".join(advice + [str(plan)] * bool(plan.choices))
 

@@ -22,6 +22,10 @@ _ADVICE = {
     "trainer.max_steps": "Set epochs, or stop_at_step.",
     "trainer.accumulate_grad_batches": "Set batch_size to the whole step and micro_batch_size to what fits in memory.",
     "trainer.gradient_clip_val": "Set optim.clip_norm.",
+    "trainer.val_check_interval": "Set val.every_steps.",
+    "trainer.check_val_every_n_epoch": "Set val.every_epochs.",
+    "trainer.deterministic": "Set exact=true.",
+    "trainer.sync_batchnorm": "Remove it. BatchNorm is frozen, or with batch_norm=live uses each pass's own images.",
 }
 
 
@@ -42,7 +46,8 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
             if not isinstance(section.get(parent), dict):
                 section[parent] = {}
             section = section[parent]
-        section[name] = value
+        if value != {} or not section.get(name):  # an empty dict leaves what was set inside it
+            section[name] = {} if value == {} else value
     return nested
 
 

@@ -25,6 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 from detfit.config.auto import AUTO, STAND_INS, auto_keys, with_values
 from detfit.config.checking import check, flatten, unknown_key
 from detfit.config.schema import OWN_BACKBONE, Config
+from detfit.config.targets import add_to_import_path
 from detfit.errors import UserError, first_line
 
 GROUPS = ("experiment", "model", "backbone", "augment", "optim", "logger")
@@ -62,10 +63,12 @@ class Request:
 
 def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> Request:
     """Apply Hydra overrides to the shipped configs and to those in `config_dir`."""
-    arguments = [_quote_path(override) for override in overrides]
+    # Hydra refuses `+trainer.fast_dev_run=true`, the habit from other projects, for a key that exists.
+    arguments = [_quote_path(re.sub(r"^\+(?=\w+\.)", "++", override)) for override in overrides]
     if config_dir is not None:
         config_dir = Path(config_dir).expanduser().absolute()
         _refuse_shadowed_files(config_dir)
+        add_to_import_path(str(config_dir))
 
     try:
         values = _run_hydra(arguments + _search(config_dir))
@@ -81,7 +84,8 @@ def as_override(key: str, value: Any) -> list[str]:
         return [override for name, item in value.items() for override in as_override(f"{key}.{name}", item)]
     if key in GROUPS and isinstance(value, str):
         return [f"{key}={value}"]
-    return [f"{'++' * isinstance(value, dict)}{key}={_literal(value)}"]
+    # The default model's keys would otherwise become arguments of the user's own.
+    return ["~model"] * (key == "model") + [f"{'++' * isinstance(value, dict)}{key}={_literal(value)}"]
 
 
 def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:

@@ -7,9 +7,13 @@ from detfit.config.checking import check, flatten, nest
 from detfit.config.compose import Request
 from detfit.config.schema import Config, Kind
 from detfit.config.secrets import hide_secrets, restore_secrets
-from detfit.config.targets import targets_in
+from detfit.config.targets import add_to_import_path, targets_in
 from detfit.errors import UserError
 from detfit.messages import command_line, listing, logger
+
+# The sections whose `_target_`s a command can import.
+_MODEL_SECTIONS = ("model", "backbone")
+_SECTIONS_RUN = {"train": tuple(Config.model_fields), "eval": (*_MODEL_SECTIONS, "data", "val")}
 
 
 class Change(NamedTuple):
@@ -35,14 +39,15 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
     ignored = []
     for key in kept | requested:
         least = max(0, _narrowness(key, stored_typed_keys))
-        asked = _narrowness(key, request.typed_keys) >= least or request.config.kind_of(key) is Kind.PLACEMENT
+        typed = [key if f"{other}.".startswith(f"{key}.") else other for other in request.typed_keys]
+        asked = _narrowness(key, typed) >= least or request.config.kind_of(key) is Kind.PLACEMENT
         asked &= key not in request.auto_keys
         in_recipe = old.kind_of(key) is Kind.RECIPE or key.startswith(("model.", "backbone."))
-        if asked and in_recipe and _narrowness(key, [k for k in request.typed_keys if k not in repeated]) < least:
+        if asked and in_recipe and _narrowness(key, [k for k in typed if k not in repeated]) < least:
             asked = False
             ignored += [key] * (requested.get(key) not in (None, kept.get(key)))
         origin = requested if asked else kept
-        if key in origin and origin[key] != {}:
+        if key in origin:
             merged[key] = origin[key]
     if ignored:
         logger.warning(f"The run keeps its stored recipe. A new run would differ in {listing(ignored)}.")
@@ -51,15 +56,17 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
     # The stored folder of user code joins the import path only on the user's word.
     trusted = request.config.trust_code
     merged["config_dir"] = request.config.config_dir or (kept.get("config_dir") if trusted else None)
-    values: dict[str, Any] = {"callbacks": {}} | nest(merged)
-    foreign = targets_in(values) - targets_in(request.config.plain())
+    values = nest({"callbacks": {}, "val.metrics": {}} | merged)
+    run = {section: values[section] for section in _SECTIONS_RUN.get(command, _MODEL_SECTIONS)}
+    foreign = targets_in(run, given=False) - targets_in(request.config.plain())
     if foreign and not trusted:
         folder = ["--config-dir", request.config.config_dir] if request.config.config_dir else []
         raise UserError(
             f"The checkpoint asks to import and run {listing(sorted(foreign))}. If you trust whoever made it, run:\n"
             f"  {command_line(command, *folder, *request.overrides, 'trust_code=true')}"
         )
-    return check(restore_secrets(values) if command == "train" else values)
+    add_to_import_path(merged["config_dir"])
+    return check(values | restore_secrets(run))
 
 
 def typed_so_far(request: Request, stored_typed_keys: Sequence[str]) -> list[str]:

@@ -21,6 +21,7 @@ from detfit.config.secrets import hide_secrets
 
 OWN_BACKBONE = "This model brings its own backbone, which can only be frozen. Remove the other backbone settings"
 _BUCKETS_TO_COMPILE = 6
+_TARGET_KEYS = ("_args_", "_partial_", "_object_", "_convert_", "_recursive_")
 
 
 class Kind(enum.Enum):
@@ -66,14 +67,31 @@ class Section(BaseModel):
 
 
 class Target(Section):
-    """A user's own class. The keys that the schema does not know are its arguments."""
+    """A user's own class or function. The keys that the schema does not know are its arguments."""
 
     model_config = ConfigDict(extra="allow")
     target: Recipe[str] = Field(alias="_target_")
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+        return {name: value for name, value in self._extra.items() if name not in _TARGET_KEYS}
+
+    @property
+    def positional(self) -> list[Any]:
+        return list(self._extra.get("_args_", ()))
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self._extra.get("_partial_"))
+
+    @property
+    def object_key(self) -> str | None:
+        """Set if this stands for an object that was given from Python."""
+        return self._extra.get("_object_")
+
+    @property
+    def _extra(self) -> dict[str, Any]:
+        return self.model_extra or {}
 
 
 def _variant(value: Any) -> str | None:
@@ -234,8 +252,34 @@ class TransformersModel(ImageRule):
         return True
 
 
+class TorchvisionModel(ImageRule):
+    kind: Literal["torchvision"]
+    name: str
+    pretrained: bool
+    weights: Operational[Location | None]
+    score_threshold: Fraction
+    arguments: dict[str, Any]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _masks_by_name(cls, values: Any) -> Any:
+        is_open = isinstance(values, dict) and values.get("masks") is None
+        return values | {"masks": str(values.get("name")).lower().startswith("maskrcnn")} if is_open else values
+
+    @property
+    def brings_backbone(self) -> bool:
+        return True
+
+
 class CustomModel(ImageRule, Target):
     pass
+
+
+def _as_targets(value: object) -> object:
+    """One, several by name, or a list."""
+    if isinstance(value, dict):
+        return [value] if "_target_" in value else list(value.values())
+    return value or []
 
 
 class Augment(Section):
@@ -246,6 +290,12 @@ class Augment(Section):
     crop_at_object: Fraction
     colour: Annotated[float, Field(ge=0, lt=1)]
     copy_paste: Fraction
+    mosaic: Fraction
+    vflip: Fraction
+    quarter_turns: bool
+    rotation: Annotated[float, Field(ge=0, le=180)]
+    blur: Fraction
+    transforms: Annotated[list[Target], BeforeValidator(_as_targets)]
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -260,8 +310,7 @@ class Tiles(Section):
     whole_image: Annotated[float, Field(ge=0, lt=1)]
 
 
-class Optim(Section):
-    name: Literal["adamw", "muon", "sgd"]
+class OptimSettings(Section):
     lr: Positive
     backbone_lr_scale: NonNegative
     layer_decay: Annotated[float, Field(gt=0, le=1)]
@@ -270,6 +319,19 @@ class Optim(Section):
     warmup_steps: Whole
     final_lr_scale: Fraction
     clip_norm: Positive | None
+    schedule: Literal["cosine", "linear", "step", "constant"] | Target
+    milestones: list[Fraction]
+
+
+class NamedOptim(OptimSettings):
+    name: str
+
+
+class CustomOptim(OptimSettings, Target):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_name(cls, values: Any) -> Any:
+        return {key: value for key, value in values.items() if key != "name"} if isinstance(values, dict) else values
 
 
 class Ema(Section):
@@ -278,8 +340,11 @@ class Ema(Section):
 
 class Val(Section):
     every_epochs: Recipe[Count]
+    every_steps: Recipe[Count | None]
+    loss: Operational[bool]
+    metrics: Operational[dict[str, Target | None]]
     monitor: Recipe[str | None]
-    mode: Recipe[Literal["max", "min"]]
+    mode: Recipe[Literal["auto", "max", "min"]]
     patience: Recipe[Count | None]
     engine: Operational[Literal["hotcoco", "pycocotools"]]
 
@@ -290,6 +355,17 @@ def _long_precision(value: object) -> object:
 
 
 Precision = Literal["auto", "32-true", "bf16-mixed", "16-mixed"]
+Batches = Whole | Annotated[float, Field(ge=0, le=1, strict=True)]
+"""As in Lightning: a whole number counts batches, and a float is a share of them."""
+
+
+def _duration(value: object) -> object:
+    if isinstance(value, str) and not re.fullmatch(r"\d+(:\d+){3}", value):
+        raise ValueError("is no duration. Write DD:HH:MM:SS, such as 00:12:00:00, or {hours: 12}")
+    return value
+
+
+Duration = Annotated[str | dict[Literal["days", "hours", "minutes", "seconds"], Whole], BeforeValidator(_duration)]
 
 
 class Trainer(Section):
@@ -297,6 +373,13 @@ class Trainer(Section):
     devices: Placement[Count | Literal["auto", -1] | Annotated[list[Whole], Field(min_length=1)]]
     num_nodes: Placement[Count | Literal["auto"]]
     precision: Operational[Annotated[Precision, BeforeValidator(_long_precision)]]
+    fast_dev_run: Placement[Annotated[int, Field(ge=0)]]
+    limit_train_batches: Recipe[Batches | None]
+    limit_val_batches: Recipe[Batches | None]
+    overfit_batches: Recipe[Batches]
+    max_time: Placement[Duration | None]
+    profiler: Placement[Literal["simple", "advanced", "pytorch"] | Target | None]
+    detect_anomaly: Placement[bool]
 
 
 class Save(Section):
@@ -340,8 +423,13 @@ Backbone = Annotated[
 Model = Annotated[
     Annotated[RcnnModel, Tag("rcnn")]
     | Annotated[TransformersModel, Tag("transformers")]
+    | Annotated[TorchvisionModel, Tag("torchvision")]
     | Annotated[CustomModel, Tag("custom")],
     _BY_KIND,
+]
+Optim = Annotated[
+    Annotated[NamedOptim, Tag("named")] | Annotated[CustomOptim, Tag("custom")],
+    Discriminator(lambda value: "custom" if _variant(value) == "custom" else "named"),
 ]
 Logger = Annotated[
     Annotated[BuiltinLogger, Tag("builtin")]
@@ -361,6 +449,7 @@ class Config(Section):
     loss_group_size: Recipe[Count | None]
     image_size: Recipe[Side | None]
     exact: Recipe[bool]
+    batch_norm: Recipe[Literal["frozen", "live"]]
     gradient_checkpointing: Operational[bool]
     compile: Operational[bool]
     size_buckets: Recipe[Annotated[int, Field(ge=1, le=32, strict=True)] | None]
@@ -415,8 +504,10 @@ class Config(Section):
             raise ValueError("model.resize and model.default_size can be null only for a hub model. Give them values")
         if isinstance(model, RcnnModel) and model.weights and not model.coco:
             raise ValueError("model.weights is for the COCO R-CNNs. Use init_from or backbone.weights")
+        if self.exact and self.batch_norm == "live":
+            raise ValueError("batch_norm=live makes the result depend on the rank count. Remove it, or exact=true")
         drops_paths = isinstance(self.backbone, TimmBackbone) and self.backbone.drop_path > 0
-        if self.loss_group_size is None and (hub_model or drops_paths):
+        if self.loss_group_size is None and (hub_model or drops_paths or isinstance(model, TorchvisionModel)):
             raise ValueError("This model's loss or stochastic depth pools over images. Set loss_group_size, such as 2")
         return self
 
@@ -428,7 +519,15 @@ class Config(Section):
     def monitor(self) -> str:
         """The logged name that decides which checkpoint is the best."""
         name = self.val.monitor or ("segm_ap" if self.model.masks else "bbox_ap")
-        return f"val/{name}" if name.startswith(("bbox_", "segm_", "best_f1")) else name
+        return f"val/{name}" if name.startswith(("bbox_", "segm_", "best_f1")) or name in self.val.metrics else name
+
+    @property
+    def maximises(self) -> bool:
+        return "loss" not in self.monitor if self.val.mode == "auto" else self.val.mode == "max"
+
+    @property
+    def validates_loss(self) -> bool:
+        return self.val.loss or self.monitor.startswith("val/loss")
 
     def kind_of(self, key: str) -> Kind:
         """The innermost mark on the way to a dotted key."""

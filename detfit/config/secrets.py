@@ -1,4 +1,4 @@
-"""A secret of a logger or a callback is stored as the name of an environment variable, and read from there again."""
+"""A secret of a logger, callback or dataset is stored as an environment variable's name, and read from there again."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from detfit.errors import UserError, without_secrets
 _SECRET_KEY = re.compile(
     r"[._-](password|passwd|secret|token|(api|access|secret)_?key|authorization|webhook\w*)$", re.I
 )
+_MAY_BE_SECRET = re.compile(r"(logger|callbacks|data\..+\.dataset|val\.metrics)\.")
 _MLFLOW_KEY = "logger.tracking_uri"
 
 
@@ -26,7 +27,7 @@ def hide_secrets(values: dict[str, Any]) -> dict[str, Any]:
 def restore_secrets(values: dict[str, Any]) -> dict[str, Any]:
     def restore(key: str, text: str) -> str:
         # Elsewhere in a built-in logger, which needs no trust_code, a checkpoint could send any variable to its server.
-        trusted = key == _MLFLOW_KEY or key.startswith("callbacks.") or "_target_" in values["logger"]
+        trusted = key == _MLFLOW_KEY or not key.startswith("logger.") or "_target_" in values["logger"]
         if not trusted or not (name := _variable_in(text)):
             return text
         if name not in os.environ:
@@ -46,6 +47,6 @@ def _with_strings_changed(values: dict[str, Any], change: Callable[[str, str], s
             return {name: visit(f"{key}.{name}", item) for name, item in value.items()}
         if isinstance(value, list):
             return [visit(f"{key}.{number}", item) for number, item in enumerate(value)]
-        return change(key, value) if isinstance(value, str) else value
+        return change(key, value) if isinstance(value, str) and _MAY_BE_SECRET.match(key) else value
 
-    return values | {section: visit(section, values[section]) for section in ("logger", "callbacks")}
+    return {section: visit(section, value) for section, value in values.items()}

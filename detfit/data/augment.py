@@ -42,9 +42,11 @@ class TransformParams:
         scale: float,
         config: Augment,
         random: np.random.Generator,
+        limit: Size | None = None,
     ) -> "TransformParams":
         """`boxes` are the image's objects, as (N, 4) x, y, width, height in the original's pixels."""
         resized, size = resize.resized(original, scale), window_size(original, resize, scale, config)
+        size = (min(size[0], limit[0]), min(size[1], limit[1])) if limit else size
         top, left = (int(random.integers(whole - part + 1)) for whole, part in zip(resized, size, strict=True))
         if config.crop_at_object and len(boxes) and random.random() < config.crop_at_object:
             origin, extent = random.choice(boxes).reshape(2, 2)[:, ::-1] * resized / original

@@ -1,7 +1,9 @@
 """What loader workers build: one rank's share of a training step, or one batch for inference."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -13,10 +15,12 @@ from detfit.data.buckets import bucket_for, choose_buckets
 from detfit.data.images import UnreadableImageError
 from detfit.data.plan import Sharding, StepPlan, Stream, generator
 from detfit.data.samples import SampleReader
+from detfit.data.transforms import Transform, mosaic, transformed
 from detfit.data.views import View, views_of
-from detfit.structures import Batch, Resize, Sample, Size
+from detfit.structures import Batch, ImageTruth, Resize, Sample, Size
 
 _STEPS_FOR_BUCKETS = 200
+_LEAST_MOSAIC_SIDE = 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class TrainingBatches:
     augment: Augment
     seed: int
     whole_image_share: float = 0.0  # of the steps, under tiles
+    transforms: dict[str, Transform] = field(default_factory=dict)
     buckets: Sequence[Size] = ()
 
     def __getitem__(self, step: int) -> RankBatch:
@@ -57,9 +62,10 @@ class TrainingBatches:
                 seed = int(generator(self.seed, Stream.MODEL, step, slot).integers(2**31))
                 random = generator(self.seed, Stream.AUGMENTATION, step, slot)
                 try:
-                    transform = self._transform(positions[slot], resize, scale, random)
-                    sample = self.reader.sample(positions[slot], transform, seed)
-                    samples.append(self._paste(sample, random))
+                    sample = self._paste(self._sample(positions[slot], resize, scale, random, seed), random)
+                    if self.transforms:
+                        sample = transformed(sample, self.transforms, int(random.integers(2**32)), padded)
+                    samples.append(sample)
                 except UnreadableImageError as error:
                     item.unreadable[positions[slot]] = str(error)
             if samples:
@@ -89,12 +95,30 @@ class TrainingBatches:
         return self._padded(originals, self._resize(step), self._scale(step))
 
     def _padded(self, originals: Sequence[Size], resize: Resize, scale: float) -> Size:
-        return resize.padded([window_size(size, resize, scale, self.augment) for size in originals])
+        sizes = [window_size(size, resize, scale, self.augment) for size in originals]
+        return resize.padded(sizes + [(width, height) for height, width in sizes] * self.augment.quarter_turns)
 
-    def _transform(self, position: int, resize: Resize, scale: float, random: np.random.Generator) -> TransformParams:
+    def _transform(
+        self, position: int, resize: Resize, scale: float, random: np.random.Generator, limit: Size | None = None
+    ) -> TransformParams:
         split = self.reader.split
         boxes = split.objects.boxes[split.object_rows(position)]
-        return TransformParams.draw(split.size(position), boxes, resize, scale, self.augment, random)
+        return TransformParams.draw(split.size(position), boxes, resize, scale, self.augment, random, limit)
+
+    def _sample(self, position: int, resize: Resize, scale: float, random: np.random.Generator, seed: int) -> Sample:
+        """A window of the image, or a mosaic of the same size in which it has one of the four places."""
+        size = height, width = window_size(self.reader.split.size(position), resize, scale, self.augment)
+        if not self.augment.mosaic or random.random() >= self.augment.mosaic or min(size) < _LEAST_MOSAIC_SIDE:
+            return self.reader.sample(position, self._transform(position, resize, scale, random), seed)
+        y, x = (random.uniform(0.3, 0.7, 2) * size).astype(int).tolist()
+        places = random.permutation(list(product([(0, y), (y, height - y)], [(0, x), (x, width - x)]))).tolist()
+        sources = [position, *random.integers(len(self.reader.split), size=3).tolist()]
+        parts: list[tuple[Sample, int, int]] = []
+        for source, ((top, rows), (left, columns)) in zip(sources, places, strict=True):
+            transform = self._transform(source, resize, scale, random, (rows, columns))
+            with suppress(*[UnreadableImageError] * bool(parts)):  # another image is reported in its own step
+                parts.append((self.reader.sample(source, transform, seed), top, left))
+        return mosaic(parts, size)
 
     def _paste(self, sample: Sample, random: np.random.Generator) -> Sample:
         if random.random() >= self.augment.copy_paste:
@@ -123,8 +147,10 @@ class InferenceBatches:
         rank: int = 0,
         ranks: int = 1,
         tiles: Tiles | None = None,
+        target: Callable[[int, TransformParams], ImageTruth] | None = None,
     ) -> None:
-        self._read, self._resize = read, resize
+        """With `target`, the batches hold their truth too, for a loss."""
+        self._read, self._resize, self._target = read, resize, target
         self._latest: dict[int, Image.Image | str] = {}
 
         def batched(views: list[View]) -> list[list[View]]:
@@ -146,7 +172,8 @@ class InferenceBatches:
             if isinstance(image := self._image(view), str):
                 item.unreadable[view.position] = image
             else:
-                samples.append(Sample(view.pixels(image, self._resize), view.position))
+                truth = self._target(view.position, view.transform(self._resize)) if self._target else None
+                samples.append(Sample(view.pixels(image, self._resize), view.position, truth, seed=view.position))
                 item.views.append(view)
         if samples:
             item.batches.append(Batch.collate(samples, self._resize.padded([item.views[0].size(self._resize)])))

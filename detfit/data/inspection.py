@@ -14,11 +14,12 @@ from detfit.config.schema import Config
 from detfit.data.batches import TrainingBatches
 from detfit.data.dataset import Dataset, source_image
 from detfit.data.drawing import contact_sheet, draw, shapes_of_target
-from detfit.data.images import UnreadableImageError, decode
+from detfit.data.images import UnreadableImageError
 from detfit.data.index import Split
 from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
 from detfit.data.sides import flipped_labels
+from detfit.data.transforms import build_transforms
 from detfit.structures import Resize, Size
 
 _SHEET_IMAGES = 16
@@ -34,7 +35,10 @@ def decode_everything(dataset: Dataset, threads: int, on_image: Callable[[], obj
     with ThreadPoolExecutor(threads) as pool:  # Pillow decodes without the GIL
         for name, split in dataset.splits.items():
             readable, digests[name] = np.ones(len(split), bool), []
-            for position, result in enumerate(pool.map(partial(_read, split, dataset.apply_exif), range(len(split)))):
+            read = partial(_read, SampleReader(split, dataset.apply_exif))
+            # A user's dataset need not be safe in threads.
+            mapped = map if any(source.datasets for source in split.sources) else pool.map
+            for position, result in enumerate(mapped(read, range(len(split)))):
                 on_image()
                 if isinstance(result, str):
                     dataset.problems.add("unreadable_image", f"{split.name(position)} ({result})")
@@ -64,22 +68,25 @@ def augmented_sheet(dataset: Dataset, config: Config) -> Image.Image:
     """Training samples as the model would get them, with their labels drawn on."""
     split, augment = next(iter(dataset.splits.values())), config.augment
     masks, tile = bool(split.objects.has_mask.any()), config.tiles.size
-    reader = SampleReader(split, dataset.apply_exif, masks, flipped_labels(dataset.classes, augment), bool(tile))
+    flipped = flipped_labels(dataset.classes, augment)
+    reader = SampleReader(split, dataset.apply_exif, masks, flipped, bool(tile))
     augment = augment if masks else augment.model_copy(update={"copy_paste": 0.0})
     plan, sharding = StepPlan(split, config.seed, _SHEET_IMAGES, Timeline(1, 1)), Sharding(1, 1, whole_passes=False)
-    resize = Resize("longest", round(_SHEET_SIDE / (augment.crop or 1)), tile=tile)
-    pictures = []
-    for batch in TrainingBatches(reader, plan, sharding, 0, resize, augment, config.seed)[0].batches:
+    # A user's transform may count in pixels, so it gets the size that it would in training.
+    side = config.image_size if augment.transforms and config.image_size else round(_SHEET_SIDE / (augment.crop or 1))
+    resize = Resize("longest", side, tile=tile)
+    pictures, transforms = [], build_transforms(augment, flipped)
+    for batch in TrainingBatches(reader, plan, sharding, 0, resize, augment, config.seed, 0, transforms)[0].batches:
         height, width = batch.sizes[0]
         image = F.to_pil_image(batch.images[0, :, :height, :width])
         pictures.append(draw(image, shapes_of_target(batch.targets[0]), dataset.classes))
     return contact_sheet(pictures)
 
 
-def _read(split: Split, apply_exif: bool, position: int) -> tuple[Size, bytes] | str:
+def _read(reader: SampleReader, position: int) -> tuple[Size, bytes] | str:
     """The image's size and a digest of its pixels, or why it cannot be read."""
     try:
-        image = decode(split.path(position), split.size(position), apply_exif)
+        image = reader.image(position)
     except UnreadableImageError as error:
         return str(error)
     return (image.height, image.width), _digest(image)

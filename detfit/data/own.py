@@ -1,8 +1,144 @@
-"""A user's own dataset."""
+"""A user's own map-style dataset. It is read through once for the index, and again whenever pixels are needed."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pycocotools import mask as coco_mask
+from torch import Tensor
 
 from detfit.config.schema import Target
-from detfit.data.formats.draft import Draft
+from detfit.config.targets import instantiate, trying
+from detfit.data.convention import EXPECTED, are_fractions, from_pair, seeded
+from detfit.data.formats.draft import Draft, DraftCategory, DraftImage, DraftObject, DraftRle, class_name
+from detfit.data.index import Split, UserId
+from detfit.errors import UserError
+from detfit.messages import logger, progress_bar
+from detfit.structures import Instances
+
+_ITEM_NAME = re.compile(r"(train|val|test)\[(\d+)\]")
+_READ_AGAIN = 4  # items, to see whether they repeat
+
+
+@dataclass(frozen=True)
+class Item:
+    image: Tensor
+    objects: Instances  # with the dataset's own labels
+    crowd: np.ndarray
+    id: UserId | None
+
+    def equals(self, other: "Item") -> bool:
+        pairs = zip(vars(self.objects).values(), vars(other.objects).values(), strict=True)
+        return torch.equal(self.image, other.image) and all(a is b or torch.equal(a, b) for a, b in pairs)
+
+
+class OwnDataset:
+    def __init__(self, target: Target, split: str) -> None:
+        self.name = f"data.{split}.dataset ({target.target})"
+        with trying(self.name, "Check its arguments."), seeded(0):
+            self.items = instantiate(target)
+        if isinstance(self.items, torch.utils.data.IterableDataset) or not all(
+            hasattr(self.items, method) for method in ("__len__", "__getitem__")
+        ):
+            raise UserError(
+                f"{self.name} is not a map-style dataset. Give it __len__ and __getitem__, so that any rank can fetch "
+                "any sample. For a DataLoader, give its dataset."
+            )
+
+    def __getitem__(self, index: int) -> Item:
+        """Seeded by the index, so that a dataset that is made on the fly gives every rank and epoch the same item."""
+        part = f"Item {index} of {self.name}"
+        with trying(part, EXPECTED), seeded(index):
+            given = self.items[index]
+        image, objects = from_pair(given, part)
+        crowd = np.broadcast_to(np.asarray(given[1].get("iscrowd", False), bool), len(objects))
+        known = np.ravel(given[1].get("image_id", [])).tolist()
+        return Item(image, objects, crowd, known[0] if known and isinstance(known[0], int | str) else None)
+
+
+@dataclass
+class OpenDatasets:
+    """Each process makes its own, because a connection or an open file does not survive a fork."""
+
+    _open: dict[tuple[int, str, str], OwnDataset] = field(default_factory=dict)
+
+    def item(self, split: Split, position: int) -> Item | None:
+        """None for an image that is a file."""
+        source = split.source(position)
+        found = _ITEM_NAME.fullmatch(split.images.files.string(position)) if source.datasets else None
+        if not found:
+            return None
+        if (key := (os.getpid(), source.name, found[1])) not in self._open:
+            self._open[key] = OwnDataset(source.datasets[found[1]], found[1])
+        return self._open[key][int(found[2])]
 
 
 def read(target: Target, split: str) -> Draft:
-    raise NotImplementedError
+    dataset = OwnDataset(target, split)
+    if not (count := len(dataset.items)):
+        raise UserError(f"{dataset.name} is empty. Check its arguments.")
+    draft, first, largest = Draft(Path(dataset.name)), [], torch.zeros(0)
+    with progress_bar(f"indexing {split}", count, "image") as bar:
+        for index in range(count):
+            item = dataset[index]
+            first += [item] * (index < _READ_AGAIN)
+            draft.images.append(
+                DraftImage(index if item.id is None else item.id, f"{split}[{index}]", *item.image.shape[1:])
+            )
+            draft.objects += _objects(item, index)
+            largest = torch.cat([largest, item.objects.boxes.flatten()]).sort().values[-1:]
+            bar.update()
+    if are_fractions(largest):
+        raise UserError(f"{dataset.name} gives boxes in fractions of the image. {EXPECTED}")
+    if not all(item.equals(dataset[index]) for index, item in enumerate(first)):
+        _report_unrepeatable(dataset.name, split)
+    if len({image.id for image in draft.images}) < count:
+        draft.images = [image._replace(id=index) for index, image in enumerate(draft.images)]
+    draft.categories = _categories(dataset, {found.category for found in draft.objects})
+    positions = {category.id: position for position, category in enumerate(draft.categories)}
+    for found in draft.objects:
+        found.category = positions[found.category]
+    return draft
+
+
+def _objects(item: Item, index: int) -> list[DraftObject]:
+    """Each `category` is still the dataset's own label."""
+    objects, found = item.objects, []
+    for row, ((x1, y1, x2, y2), label) in enumerate(zip(objects.boxes.tolist(), objects.labels.tolist(), strict=True)):
+        rle = None
+        if objects.masks is not None and objects.masks[row].any():
+            encoded = coco_mask.encode(np.asfortranarray(objects.masks[row].numpy()))
+            rle = DraftRle(encoded["counts"].decode(), encoded["size"])
+        box = (x1, y1, x2 - x1, y2 - y1)
+        found.append(DraftObject(f"item {index}", index, label, box, rle=rle, crowd=bool(item.crowd[row])))
+    return found
+
+
+def _categories(dataset: OwnDataset, used: set[int]) -> list[DraftCategory]:
+    items: Any = dataset.items
+    while not hasattr(items, "classes") and hasattr(items, "dataset"):  # a Subset, as from random_split
+        items = items.dataset
+    classes = getattr(items, "classes", {label: label for label in used})
+    names = dict(classes) if isinstance(classes, Mapping) else dict(enumerate(classes))
+    if unnamed := sorted(used - names.keys()):
+        raise UserError(
+            f"{dataset.name} has the label {unnamed[0]}, but no classes[{unnamed[0]}]. If labels start at 1, put "
+            '"background" first in its classes.'
+        )
+    is_class = {label: label in used or str(name).strip("_").lower() != "background" for label, name in names.items()}
+    return [DraftCategory(label, class_name(names[label])) for label in sorted(names) if is_class[label]]
+
+
+def _report_unrepeatable(name: str, split: str) -> None:
+    cause = f"{name} gives another sample when the same index is read again: it keeps state, or has its own generator"
+    remedy = "Draw from the global generators of torch, NumPy or Python, which detfit seeds"
+    if split != "train":
+        raise UserError(f"{cause}. Predictions would be scored against another truth. {remedy}.")
+    logger.warning(
+        f"{cause}. The result then depends on the ranks and workers, and a resume is not as if never stopped. {remedy}."
+    )

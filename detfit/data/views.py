@@ -28,6 +28,13 @@ class View(NamedTuple):
         fits_a_tile = max(x2 - x1, y2 - y1) <= (resize.tile or 0)
         return (resize if fits_a_tile else resize.whole).resized((y2 - y1, x2 - x1))
 
+    def transform(self, resize: Resize) -> TransformParams:
+        """What `pixels` does, to the nearest pixel."""
+        (x1, y1, x2, y2), size = self.region, self.size(resize)
+        scales = np.divide(size, (y2 - y1, x2 - x1))
+        height, width, top, left = np.rint([*scales * self.original, *scales * (y1, x1)]).astype(int).tolist()
+        return TransformParams((height, width), size, top, left)
+
     def pixels(self, image: Image.Image, resize: Resize) -> Tensor:
         """(3, H, W) uint8."""
         size = self.size(resize)

@@ -129,6 +129,12 @@ def broadcast(value: T | None) -> T:
     return values[0]
 
 
+def broadcast_in_place(tensors: Sequence[Tensor]) -> None:
+    with counted():
+        for tensor in tensors:
+            dist.broadcast(tensor, src=0)
+
+
 @cache
 def _cpu_group(world: Any) -> Any:
     """Objects and flags travel over gloo, where a large gather takes no GPU memory and a read waits for no kernel."""

@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from detfit.config.targets import GIVEN
 from detfit.distributed import signals
 from detfit.distributed.collectives import NO_TIMEOUT
 from detfit.distributed.failures import claim_failure, recorded_failure
@@ -96,7 +97,7 @@ def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: f
             store = dist.TCPStore(
                 _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
-            payload = pickle.dumps(work)
+            payload = pickle.dumps((work, GIVEN))
             for rank in ranks:
                 rank.hand_over(payload)
             del payload
@@ -175,7 +176,8 @@ def _rank_main(context: RankContext, pipe: Connection, port: int, threads: int) 
             connected(context, group_store),
         ):
             with context.activity.during("set-up", long_call=True):
-                work = pickle.loads(pipe.recv_bytes())
+                work, given = pickle.loads(pipe.recv_bytes())
+                GIVEN.update(given)
             pipe.send(work(context))
     except BaseException as error:
         claim_failure(store, as_failure(error, context.rank))

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from detfit.distributed import collectives
+
 Entry = tuple[str, float | Tensor, float]
 """A name, a mean, and how many things it is the mean of."""
 
@@ -35,6 +37,11 @@ def take() -> list[Entry]:
     entries = _collected.copy()
     _collected.clear()
     return entries
+
+
+def merge_over_ranks() -> dict[str, float]:
+    """Take what every rank has logged, and merge it. All ranks call this."""
+    return merge(collectives.all_gather(to_host([take()])[0]))
 
 
 def to_host(collections: Sequence[list[Entry]]) -> list[list[Entry]]:

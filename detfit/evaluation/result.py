@@ -1,6 +1,7 @@
 """Everything that one evaluation found, and its forms in metrics.json and metrics.jsonl."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class Evaluation:
     scores: dict[str, Scores]  # by kind: bbox, segm
     by_source: dict[str, dict[str, Scores]]  # empty unless the dataset is combined
     errors: Errors
+    own: dict[str, float] = field(default_factory=dict)  # the values of val.metrics
 
     @cached_property
     def _resampled(self) -> dict[str, np.ndarray]:
@@ -53,7 +55,9 @@ class Evaluation:
         return found
 
     def _headline(self) -> dict[str, Any]:
-        return _metrics(self.scores) | {"best_f1": self.errors.f1, "best_f1_threshold": self.errors.threshold}
+        best_f1 = {"best_f1": self.errors.f1, "best_f1_threshold": self.errors.threshold}
+        own = {name: value if math.isfinite(value) else None for name, value in self.own.items()}
+        return own | _metrics(self.scores) | best_f1
 
     def as_json(self) -> dict[str, Any]:
         """The content of metrics.json."""
@@ -65,7 +69,7 @@ class Evaluation:
 
     def as_metrics(self) -> dict[str, float]:
         """The keys of a validation's row in metrics.jsonl. A metric without any truth is left out."""
-        flat = self._headline()
+        flat = self.own | {name: value for name, value in self._headline().items() if value is not None}
         for kind, scores in self.scores.items():
             flat |= {f"{kind}_ap/{name}": value for name, value in scores.ap_by_class.items()}
         for source, by_kind in self.by_source.items():

@@ -1,5 +1,6 @@
 """A trained model, opened for a command other than `train`."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,7 @@ def _open_checkpoint(request: Request, command: str) -> StoredModel:
     checkpoint = read_checkpoint(checkpoint_path(str(request.config.checkpoint)))
     stored = checkpoint.config
     same_data = not {"data.root", "data.sources"} & set(request.typed_keys)
+    same_data &= not any(re.match(r"data\.\w+\.dataset", key) for key in request.typed_keys)
     if not same_data:  # these paths belonged to the other dataset
         asked = request.config.plain()["data"]
         located = ("root", "sources", "format", "train", "val", "test")

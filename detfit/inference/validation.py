@@ -1,12 +1,12 @@
 """Whole validation: every image is predicted once on some rank, gathered once, and scored on rank 0."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from detfit.config.schema import Config
+from detfit.config.schema import Config, Target
 from detfit.data.batches import InferenceBatches, RankBatch
 from detfit.data.coco_json import truth_rows
 from detfit.data.dataset import Dataset
@@ -16,6 +16,7 @@ from detfit.distributed import collectives, workers
 from detfit.distributed.activity import Activity
 from detfit.distributed.rank import RankContext
 from detfit.evaluation.errors import find_errors
+from detfit.evaluation.own_metrics import own_metrics
 from detfit.evaluation.result import Evaluation
 from detfit.evaluation.scoring import Engine, Scores, Truth, score
 from detfit.inference.detect import RowCollector
@@ -27,7 +28,13 @@ T = TypeVar("T")
 
 
 def score_split(
-    dataset: Dataset, name: str, predictions: list[Row], images: list[int], kinds: Sequence[str], engine: Engine
+    dataset: Dataset,
+    name: str,
+    predictions: list[Row],
+    images: list[int],
+    kinds: Sequence[str],
+    engine: Engine,
+    metrics: Mapping[str, Target | None] | None = None,
 ) -> Evaluation:
     split = dataset.splits[name]
     sizes = [split.size(position) for position in range(len(split))]
@@ -39,7 +46,8 @@ def score_split(
     sources = split.sources if len(split.sources) > 1 else ()
     by_source = {source.name: scores([p for p in images if split.source(p) is source]) for source in sources}
     errors = find_errors(truth.rows, predictions, images)
-    return Evaluation(truth, predictions, images, scores(images), by_source, errors)
+    own = own_metrics(metrics or {}, truth, predictions, images, "segm" in kinds)
+    return Evaluation(truth, predictions, images, scores(images), by_source, errors, own)
 
 
 class ValidationResult(NamedTuple):
@@ -62,12 +70,14 @@ class Validation:
         resize: Resize,
         config: Config,
         context: RankContext,
+        with_truth: bool = False,
     ) -> None:
         self._dataset, self._name, self._config, self._context = dataset, name, config, context
         split, ranks = dataset.splits[name], context.topology.ranks
-        sizes, read = [split.size(p) for p in range(len(split))], SampleReader(split, dataset.apply_exif).image
+        reader = SampleReader(split, dataset.apply_exif, config.model.masks, tiled=bool(resize.tile))
+        sizes, target = [split.size(p) for p in range(len(split))], reader.target if with_truth else None
         self._batches = InferenceBatches(
-            sizes, read, resize, config.micro_batch_size, context.rank, ranks, config.tiles
+            sizes, reader.image, resize, config.micro_batch_size, context.rank, ranks, config.tiles, target
         )
         # Each worker would decode the whole image again for its few tiles.
         self._workers = 0 if resize.tile else config.data.workers
@@ -118,9 +128,8 @@ class Validation:
             predictions = [row for position in images for row in rows[position]]
             kinds = ("bbox", "segm") if self._config.model.masks else ("bbox",)
             with activity.during("scoring the validation", long_call=True):
-                work = partial(
-                    score_split, self._dataset, self._name, predictions, images, kinds, self._config.val.engine
-                )
+                settings = self._config.val.engine, self._config.val.metrics
+                work = partial(score_split, self._dataset, self._name, predictions, images, kinds, *settings)
                 evaluation = _unless_stopped(work, activity)
         outcome = (evaluation.as_metrics(), 0) if evaluation else ({}, activity.stop_signal)
         return ValidationResult(*collectives.broadcast(outcome), evaluation)

@@ -10,8 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from detfit.config.checking import DATA_PARALLEL_REFUSAL
-from detfit.config.schema import Config, CustomBackbone, CustomModel, RcnnModel, TimmBackbone, TransformersModel
-from detfit.config.targets import accepts, add_to_import_path, instantiate
+from detfit.config.schema import (
+    Config,
+    CustomBackbone,
+    CustomModel,
+    RcnnModel,
+    TimmBackbone,
+    TorchvisionModel,
+    TransformersModel,
+)
+from detfit.config.targets import add_to_import_path, instantiate, parameters
 from detfit.errors import UserError, first_line
 from detfit.messages import listing, logger
 from detfit.models.backbones import check_backbone
@@ -21,6 +29,7 @@ from detfit.models.pretrained import load_matching, named_as_in, read_tensor_fil
 from detfit.models.rcnn.coco_weights import COCO_CLASSES, download_coco_weights
 from detfit.models.rcnn.model import Rcnn
 from detfit.models.timm_backbones import timm_backbone
+from detfit.models.torchvision_models import TorchvisionDetector, torchvision_weights
 from detfit.structures import Resize
 
 
@@ -49,7 +58,8 @@ def describe_network(config: Config) -> dict[str, Any] | None:
 
 def pretrained_classes(config: Config, network: dict[str, Any] | None) -> list[str] | None:
     """The classes that the model detects before any training, or None if it is not a pretrained detector."""
-    if isinstance(config.model, RcnnModel) and config.model.coco:
+    model = config.model
+    if (isinstance(model, RcnnModel) and model.coco) or (isinstance(model, TorchvisionModel) and model.pretrained):
         return COCO_CLASSES
     return network["classes"] if network else None
 
@@ -61,7 +71,7 @@ def build_detector(config: Config, spec: ModelSpec, initial: InitialWeights | No
         torch.default_generator.manual_seed(config.seed)
         model = _construct(config, spec, pretrained=not (initial and any("backbone." in n for n in initial.tensors)))
         tensors = named_as_in(model, initial.tensors) if initial else {}
-        replaced = untrained_batch_norms(model, tensors)
+        replaced = [] if model.live_batch_norm else untrained_batch_norms(model, tensors)
         settle_norms(model, tensors)
     if initial is not None:
         report = load_matching(model, tensors, spec.classes, initial.classes, initial.origin)
@@ -96,7 +106,7 @@ def resize_for(config: Config, spec: ModelSpec, pad_multiple: int = 1) -> Resize
 def takes_backbone(config: Config) -> bool:
     add_to_import_path(config.config_dir)
     if isinstance(config.model, CustomModel):
-        return accepts(config.model, "backbone")
+        return "backbone" in parameters(config.model)
     return not config.model.brings_backbone
 
 
@@ -119,6 +129,8 @@ def _pretrained_detector(config: Config, spec: ModelSpec) -> InitialWeights | No
     model, classes = config.model, pretrained_classes(config, spec.network)
     if isinstance(model, TransformersModel):
         return InitialWeights(model.name, _transformers("loading").pretrained_weights(model, spec.network), classes)
+    if isinstance(model, TorchvisionModel) and (model.pretrained or model.weights):
+        return InitialWeights(model.weights or "torchvision's COCO weights", torchvision_weights(model), classes)
     if isinstance(model, RcnnModel) and model.weights:
         path = Path(model.weights)
         return InitialWeights(model.weights, state_dict_in(read_tensor_file(path), path), classes)
@@ -128,11 +140,22 @@ def _pretrained_detector(config: Config, spec: ModelSpec) -> InitialWeights | No
 
 
 def _construct(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
+    model = _network(config, spec, pretrained)
+    if config.batch_norm == "live":
+        if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+            raise UserError("SyncBatchNorm hangs when ranks make different numbers of passes. Use nn.BatchNorm2d.")
+        model.live_batch_norm = True
+    return model
+
+
+def _network(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
     settings, classes, most = config.model, spec.classes, spec.max_detections
     backbone = _backbone(config, pretrained) if takes_backbone(config) else None
     if isinstance(settings, RcnnModel):
         backbone = timm_backbone("resnet50", False, None) if backbone is None else backbone
         return Rcnn(backbone, len(classes), most, settings)
+    if isinstance(settings, TorchvisionModel):
+        return TorchvisionDetector(settings, len(classes), most)
     if isinstance(settings, TransformersModel):
         adapter = _transformers("adapter").TransformersDetector
         return adapter(settings, spec.network, classes, most, spec.objects_per_image)

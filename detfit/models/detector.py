@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ class Detector(nn.Module, ABC):
     """
 
     pad_multiple: int = PAD_MULTIPLE
+    live_batch_norm: bool = False  # set from `batch_norm=live`
 
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -53,17 +54,30 @@ class Detector(nn.Module, ABC):
         return [] if backbone is None else [backbone], []
 
     def train(self, mode: bool = True) -> Self:
-        """Batch statistics would tie an image's loss to whichever images share its rank, so they are never used."""
+        """Batch statistics would tie an image's loss to whichever images share its rank, so only a live layer uses them."""
         super().train(mode)
         for module in self.modules():
-            if isinstance(module, BATCH_NORMS):
+            if isinstance(module, BATCH_NORMS) and not (self.live_batch_norm and is_live(module)):
                 module.eval()
         return self
+
+
+def is_live(norm: nn.Module) -> bool:
+    """A layer in a frozen part of the model keeps its statistics too."""
+    return all(parameter.requires_grad for parameter in norm.parameters())
 
 
 def float32(device: torch.device) -> torch.autocast:
     """Suspend autocast. In bf16, coordinates past 1024 snap to multiples of 8 pixels."""
     return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
+def as_float32(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.is_floating_point() else value
+    if isinstance(value, dict):
+        return {name: as_float32(item) for name, item in value.items()}
+    return type(value)(map(as_float32, value)) if isinstance(value, list | tuple) else value
 
 
 class PixelNorm(nn.Module):

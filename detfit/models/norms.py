@@ -1,13 +1,14 @@
-"""BatchNorm cannot be trained independently of the rank count, so it is frozen or replaced."""
+"""BatchNorm cannot be trained independently of the rank count, so by default it is frozen or replaced."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from timm.layers import GroupNormAct
 from torch import Tensor, nn
 
-from detfit.models.detector import BATCH_NORMS
+from detfit.models.detector import BATCH_NORMS, Detector
 
 
 def group_norm(channels: int) -> nn.GroupNorm:
@@ -15,12 +16,14 @@ def group_norm(channels: int) -> nn.GroupNorm:
     return nn.GroupNorm(math.gcd(channels, 2 ** min(5, max(0, channels.bit_length() - 3))), channels)
 
 
-def settle_norms(model: nn.Module, incoming: Mapping[str, Tensor]) -> None:
+def settle_norms(model: Detector, incoming: Mapping[str, Tensor]) -> None:
     """Freeze each BatchNorm that has statistics, and turn the others into GroupNorm.
 
     `incoming` are weights about to be loaded. Where they cover a layer they decide, so that a resume, which builds
     without pretrained weights, arrives at the same model.
     """
+    if model.live_batch_norm:
+        return
     for name in untrained_batch_norms(model, incoming):
         model.set_submodule(name, _as_group_norm(model.get_submodule(name)))
     for norm in (module for module in model.modules() if isinstance(module, BATCH_NORMS)):
@@ -31,6 +34,21 @@ def untrained_batch_norms(model: nn.Module, incoming: Mapping[str, Tensor]) -> l
     norms = [(name, module) for name, module in model.named_modules() if isinstance(module, BATCH_NORMS)]
     bare = [(name, norm) for name, norm in norms if f"{name}.running_var" not in incoming]
     return [name for name, norm in bare if f"{name}.weight" in incoming or not _has_statistics(norm)]
+
+
+def statistics_of(model: nn.Module) -> list[Tensor]:
+    return [buffer for norm in model.modules() if isinstance(norm, BATCH_NORMS) for buffer in norm.buffers()]
+
+
+@contextmanager
+def training_mode_without_statistics(model: nn.Module) -> Iterator[None]:
+    """For a validation's loss, which many models give only in training mode, and which must teach BatchNorm nothing."""
+    for norm in (module for module in model.train().modules() if isinstance(module, BATCH_NORMS)):
+        norm.eval()
+    try:
+        yield
+    finally:
+        model.eval()
 
 
 def _has_statistics(norm: nn.Module) -> bool:

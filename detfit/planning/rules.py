@@ -165,7 +165,7 @@ def schedule(settings: Settings, data: Statistics, preset: Preset) -> Choice:
 def learning_rate(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     """Adam's and Muon's rates go with the root of the batch size. SGD's is the usual 0.02 for 16 images."""
     batch_size = settings["batch_size"]
-    is_sgd = settings.get("optim.name") == "sgd"
+    is_sgd = "sgd" in str(settings.get("optim._target_") or settings["optim.name"]).lower()
     lr = 0.02 * batch_size / 16 if is_sgd else preset.lr * math.sqrt(batch_size / preset.batch_size)
     return Choice(preset.optimiser | {"optim.lr": float(f"{lr:.2g}")}, f"for steps of {batch_size} images")
 

@@ -9,7 +9,8 @@ from PIL import Image
 
 from detfit.data.dataset import Dataset
 from detfit.data.drawing import draw, shapes_of_rows
-from detfit.data.images import UnreadableImageError, decode
+from detfit.data.images import UnreadableImageError
+from detfit.data.samples import SampleReader
 from detfit.evaluation.errors import by_image
 from detfit.evaluation.result import Evaluation
 from detfit.structures import Row, Size
@@ -21,14 +22,14 @@ _PICTURE_SIDE = 440
 def findings(evaluation: Evaluation, dataset: Dataset, split_name: str) -> dict[str, Any]:
     errors, split = evaluation.errors, dataset.splits[split_name]
     truth, found = by_image(evaluation.truth.rows), by_image(evaluation.predictions)
-    worst = []
+    worst, reader = [], SampleReader(split, dataset.apply_exif)
     for position in sorted(errors.by_image, key=lambda position: -sum(errors.by_image[position]))[:_WORST_IMAGES]:
         missed, false_alarms = errors.by_image[position]
         if not missed + false_alarms:
             break
         worst.append({"name": split.name(position), "missed": missed, "false_alarms": false_alarms})
         try:
-            image = decode(split.path(position), split.size(position), dataset.apply_exif, _PICTURE_SIDE)
+            image = reader.image(position, _PICTURE_SIDE)
         except UnreadableImageError:  # as when a results file is scored without its images
             continue
         objects = [row for row in truth[position] if not row["iscrowd"]]

@@ -62,9 +62,9 @@ class Checkpoint:
         return self.weights | self.ema
 
     @property
-    def position(self) -> tuple[int, int]:
+    def position(self) -> tuple[int, int, int]:
         """Orders the checkpoints of one run, also two of one step on either side of its validation."""
-        return self.step, self.state.epochs_closed
+        return self.step, self.state.epochs_closed, self.state.validated_step
 
     @classmethod
     def parse(cls, content: Any, path: Path) -> "Checkpoint":

@@ -42,11 +42,12 @@ def append_rows(path: Path, rows: list[Record], sync: bool = False) -> None:
             os.fsync(file.fileno())
 
 
-def copy_records(source: Path, folder: Path, step: int, epochs_closed: int) -> None:
+def copy_records(source: Path, folder: Path, step: int, epochs_closed: int, validated_step: int = 0) -> None:
     """Make `folder`'s records those of `source` up to a checkpoint. What came after it is about to happen again."""
 
     def is_saved(row: Record) -> bool:
-        return bool(row["step"] <= step and (_IN_STEP_ROWS in row or row["epoch"] < epochs_closed))
+        validated = row["step"] == validated_step
+        return bool(row["step"] <= step and (_IN_STEP_ROWS in row or row["epoch"] < epochs_closed or validated))
 
     metrics = _content(source / METRICS)
     saved = next((metrics[:end] + b"\n" for row, end in _from_the_end(metrics) if is_saved(row)), b"")

@@ -67,7 +67,7 @@ def restore_folder(start: StartingPoint, folder: Path, keep: int) -> None:
     if checkpoint is None:
         copy_records(folder, folder, step=0, epochs_closed=0)
         return
-    copy_records(source or folder, folder, checkpoint.step, checkpoint.state.epochs_closed)
+    copy_records(source or folder, folder, *checkpoint.position)
     checkpoints, best_step = CheckpointFolder(folder), checkpoint.state.best_step
     checkpoints.path.mkdir(exist_ok=True)
     saved = checkpoint.path

@@ -9,6 +9,7 @@ class RunState:
     """Besides the step, the weights and the optimiser, all that a checkpoint needs. It is equal on all ranks."""
 
     epochs_closed: int = 0  # an epoch closes after its validation, which a resume therefore neither loses nor repeats
+    validated_step: int = 0  # of the latest validation within an epoch
     best_score: float | None = None
     best_step: int | None = None
     stale_validations: int = 0

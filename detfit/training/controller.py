@@ -61,9 +61,10 @@ class RunController(Checkpoint):
             verdict = self._check(result)
             save = self.checkpointer.is_due(result) and not state.nonfinite_streak
 
-        if verdict is None and step == self._timeline.first_step(epoch + 1):
+        ends_epoch = step == self._timeline.first_step(epoch + 1)
+        if verdict is None and (ends_epoch or self.validation_is_due(step, epoch)):
             validation = None
-            if self._validates_after(epoch):
+            if self.validation_is_due(step, epoch):
                 if save:  # so that a failure in the validation costs no step
                     self.checkpointer.save(trainer)
                 validation = self.validator.run(trainer)
@@ -71,8 +72,9 @@ class RunController(Checkpoint):
             if validation and validation.stop_signal:
                 verdict = Verdict(StoppedError("Stopped by a signal.", validation.stop_signal))
             else:
-                yield
-                verdict = self._close_epoch(trainer, validation)
+                if ends_epoch:
+                    yield
+                verdict = self._conclude(trainer, validation, ends_epoch)
 
         state.stopped_early |= trainer.should_stop and any(map(_has_stopped, trainer.early_stopping_callbacks))
         trainer.should_stop |= state.stopped_early or step == self._config.stop_at_step
@@ -83,6 +85,15 @@ class RunController(Checkpoint):
             collectives.barrier()  # no rank may end the job before rank 0 has written the last rows
             verdict.error.args = (f"{verdict.error} {self.checkpointer.where_to_resume(step, verdict.save)}",)
             raise verdict.error
+
+    def validation_is_due(self, step: int, epoch: int) -> bool:
+        """After `step` steps, in an epoch that is still open."""
+        settings, first, last = self._config.val, *map(self._timeline.first_step, (epoch, epoch + 1))
+        if self._config.trainer.limit_val_batches == 0 or step in (first, self._state.validated_step):
+            return False
+        if settings.every_steps:
+            return step % settings.every_steps == 0 or step == self._timeline.total_steps
+        return step == last and ((epoch + 1) % settings.every_epochs == 0 or epoch + 1 == self._config.epochs)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self._rest_of_step = self.after_step(trainer, (outputs or {}).get("result"))
@@ -102,13 +113,10 @@ class RunController(Checkpoint):
             verdicts.insert(0, Verdict(StoppedError("Stopped by a signal.", number)))
         return min(verdicts, key=lambda verdict: verdict.save, default=None)
 
-    def _validates_after(self, epoch: int) -> bool:
-        return (epoch + 1) % self._config.val.every_epochs == 0 or epoch + 1 == self._config.epochs
-
-    def _close_epoch(self, trainer: Trainer, validation: ValidationResult | None) -> Verdict | None:
-        """Without its monitored value the epoch stays open, so that a corrected resume validates it again."""
+    def _conclude(self, trainer: Trainer, validation: ValidationResult | None, ends_epoch: bool) -> Verdict | None:
+        """Without its monitored value a validation stays due, so that a corrected resume makes it again."""
         step, epoch, monitor = trainer.global_step, trainer.current_epoch, self._config.monitor
-        logged = self.recorder.close_epoch(step, epoch, validation.metrics if validation else {})
+        logged = self.recorder.add_validation(step, epoch, validation.metrics if validation else {})
         if validation is not None:
             if monitor not in logged:
                 logged |= self.recorder.step_means(self._timeline.first_step(epoch) + 1)
@@ -117,18 +125,22 @@ class RunController(Checkpoint):
                 return Verdict(UserError(f"val.monitor={monitor} was not logged. {advice}"))
             if self._update_best(logged, step, epoch) and validation.evaluation is not None:
                 self.checkpointer.keep_findings(validation.evaluation, step)
-        self._state.epochs_closed = epoch + 1
+        if ends_epoch:
+            self._state.epochs_closed = epoch + 1
+        else:
+            self._state.validated_step = step
         return None
 
     def _update_best(self, logged: dict[str, float], step: int, epoch: int) -> bool:
         state, settings, monitor = self._state, self._config.val, self._config.monitor
-        score, sign = logged[monitor], 1 if settings.mode == "max" else -1
+        score, sign = logged[monitor], 1 if self._config.maximises else -1
         is_best = math.isfinite(score) and (state.best_score is None or sign * score > sign * state.best_score)
         if is_best:
             state.best_score, state.best_step = score, step
         state.last_validation, state.stale_validations = logged, 0 if is_best else state.stale_validations + 1
         shown = {key: f"{key} {logged[key]:.3f}" for key in ("val/bbox_ap", "val/segm_ap", monitor) if key in logged}
-        logger.info(f"epoch {epoch + 1}/{self._config.epochs}  {'  '.join(shown.values())}{'  (best)' * is_best}")
+        when = f"epoch {epoch + 1}/{self._config.epochs}" + f" step {step}" * bool(settings.every_steps)
+        logger.info(f"{when}  {'  '.join(shown.values())}{'  (best)' * is_best}")
         if settings.patience is not None and state.stale_validations >= settings.patience:
             logger.info(f"Stopping early: {monitor} has not improved in {settings.patience} validations.")
             state.stopped_early = True

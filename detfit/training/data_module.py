@@ -1,6 +1,6 @@
 """The data module. Each rank loads its own part of the step plan, so Lightning must not add a sampler."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 from lightning.pytorch import LightningDataModule
@@ -13,17 +13,24 @@ from detfit.inference.validation import Validation
 
 class DetectionData(LightningDataModule):
     def __init__(
-        self, stream: Generator[RankBatch, None, None], timeline: Timeline, validation: Validation, activity: Activity
+        self,
+        stream: Generator[RankBatch, None, None],
+        timeline: Timeline,
+        validation: Validation,
+        validation_is_due: Callable[[int, int], bool],
+        activity: Activity,
     ) -> None:
         """`stream` has the rest of the run: it starts at the next unseen step, and prefetches across epochs."""
         super().__init__()
         self._stream, self._timeline, self._validation, self._activity = stream, timeline, validation, activity
+        self._validation_is_due = validation_is_due
 
     def train_dataloader(self) -> "_RestOfEpoch":
         """Lightning asks anew for each epoch."""
         assert self.trainer is not None
-        steps = self._timeline.first_step(self.trainer.current_epoch + 1) - self.trainer.global_step
-        return _RestOfEpoch(self._stream, steps, self._activity)
+        step, epoch = self.trainer.global_step, self.trainer.current_epoch
+        steps = self._timeline.first_step(epoch + 1) - step
+        return _RestOfEpoch(self._stream, steps, not steps or self._validation_is_due(step, epoch), self._activity)
 
     def val_dataloader(self) -> Validation:
         return self._validation
@@ -40,13 +47,15 @@ class DetectionData(LightningDataModule):
 class _RestOfEpoch:
     stream: Iterator[RankBatch]
     steps: int
+    unfinished: bool  # the last start ended between a step and what follows it
     activity: Activity
 
     def __len__(self) -> int:
-        return max(1, self.steps)
+        return self.unfinished + self.steps
 
     def __iter__(self) -> Iterator[RankBatch]:
-        for _ in range(len(self)):
+        if self.unfinished:
+            yield RankBatch()  # which makes no step, and takes Lightning to the validation
+        for _ in range(self.steps):
             self.activity.enter("loading")
-            # With no step left, an empty item takes Lightning to the validation that the last start did not finish.
-            yield next(self.stream) if self.steps else RankBatch()
+            yield next(self.stream)

@@ -4,14 +4,14 @@ import logging
 import warnings
 from collections.abc import Generator
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 
-from detfit.config.targets import instantiate_as
 from detfit.data.batches import RankBatch, TrainingBatches
 from detfit.data.plan import Sharding, StepPlan, repeats_for
 from detfit.data.samples import SampleReader
 from detfit.data.sides import flipped_labels
+from detfit.data.transforms import build_transforms
 from detfit.distributed import workers
 from detfit.distributed.rank import RankContext
 from detfit.inference.validation import Validation
@@ -24,6 +24,7 @@ from detfit.models.precision import allow_tf32, configure_kernels, resolve_preci
 from detfit.runs.checkpoints import describe
 from detfit.runs.state import TrainResult
 from detfit.structures import Resize
+from detfit.training.callbacks import build_callbacks
 from detfit.training.controller import RunController
 from detfit.training.data_module import DetectionData
 from detfit.training.guards.loading import LoadingGuard
@@ -36,6 +37,7 @@ from detfit.training.setup.probe import probe
 from detfit.training.strategy import ConnectedDDP
 from detfit.training.tracking.checkpointer import Checkpointer
 from detfit.training.tracking.loggers import build_logger
+from detfit.training.tracking.profilers import build_profiler
 from detfit.training.tracking.progress import Progress
 from detfit.training.tracking.recorder import Recorder
 from detfit.training.validator import Validator
@@ -61,7 +63,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
         if config.gradient_checkpointing:
             checkpoint_activations(model)
         resize = resize_for(config, job.spec, model.pad_multiple)
-        validation = Validation(job.dataset, "val", job.spec.classes, resize, config, context)
+        validation = Validation(job.dataset, "val", job.spec.classes, resize, config, context, config.validates_loss)
         logger = build_logger(config, job.run_dir, job.first_step, context.rank)
         controller = _controller(job, model, validation, logger, context)
         advice = OutOfMemoryAdvice(config, job.dataset.splits)
@@ -71,7 +73,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
         if context.rank == 0:
             with activity.during("trial step", long_call=not context.topology.gpus):  # a CPU waits busily for a GPU
                 probe(model, config, resize, precision, context.device)
-        own = [instantiate_as(Callback, target) for target in config.callbacks.values() if target]
+        own = build_callbacks(config.callbacks)
         if config.compile:
             compile_layers(model, config.size_buckets is not None, config.exact)
         trainer = Trainer(
@@ -88,9 +90,16 @@ def fit(job: Job, context: RankContext) -> TrainResult:
             log_every_n_steps=1,
             enable_progress_bar=False,
             enable_model_summary=False,
+            # The controller decides when to validate. These tell stock callbacks where to look for the metrics.
+            check_val_every_n_epoch=None if config.val.every_steps else config.val.every_epochs,
+            val_check_interval=config.val.every_steps,
+            max_time=config.trainer.max_time,  # type: ignore[arg-type]
+            profiler=build_profiler(config.trainer.profiler, job.run_dir),
+            detect_anomaly=config.trainer.detect_anomaly,
         )
     seek(trainer, job.first_step, job.state.epochs_closed)
-    data = DetectionData(_training_stream(job, resize, context), timeline, validation, activity)
+    stream = _training_stream(job, resize, context)
+    data = DetectionData(stream, timeline, validation, controller.validation_is_due, activity)
     with signals_left_alone(trainer), validation_on_request_only(trainer):
         trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
     return TrainResult.of(job.run_dir, trainer.global_step, job.state, config.epochs)
@@ -121,8 +130,9 @@ def _training_stream(job: Job, resize: Resize, context: RankContext) -> Generato
     reader = SampleReader(split, dataset.apply_exif, config.model.masks, flipped, tiled=bool(resize.tile))
     plan = StepPlan(split, config.seed, config.batch_size, job.timeline, repeats_for(split, config))
     sharding = Sharding.of(config, context.topology.ranks)
+    whole_image, transforms = config.tiles.whole_image, build_transforms(config.augment, flipped)
     batches = TrainingBatches(
-        reader, plan, sharding, context.rank, resize, config.augment, config.seed, config.tiles.whole_image
+        reader, plan, sharding, context.rank, resize, config.augment, config.seed, whole_image, transforms
     )
     if config.size_buckets:
         batches = batches.with_buckets(config.size_buckets, job.timeline.origin_step)

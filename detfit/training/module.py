@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from detfit.config.schema import Config
 from detfit.data.batches import RankBatch
-from detfit.distributed import metrics
+from detfit.distributed import collectives, metrics
 from detfit.distributed.activity import Activity
 from detfit.inference.detect import detect
 from detfit.models.compiling import compilation
 from detfit.models.detector import Detector
+from detfit.models.norms import statistics_of, training_mode_without_statistics
 from detfit.models.precision import autocast, require_exact_kernels
 from detfit.runs.state import RunState
 from detfit.structures import Batch, Instances
@@ -24,7 +25,8 @@ from detfit.training.guards.out_of_memory import OutOfMemoryAdvice
 from detfit.training.optim.ema import Ema
 from detfit.training.optim.freezing import freeze, hidden_from_autograd
 from detfit.training.optim.gradients import adjust_loss_scale, exact_backward, synchronised_backward
-from detfit.training.optim.optimizer import build_optimizer, lr_factor, set_lr
+from detfit.training.optim.optimizer import build_optimizer, set_lr
+from detfit.training.optim.schedule import build_schedule
 from detfit.training.step import StepResult, reduce_step
 
 
@@ -49,6 +51,7 @@ class DetectionModule(LightningModule):
         self.model, self.config, self.precision = model, config, precision
         self._total_steps, self._state, self._flags, self._advice = total_steps, state, flags, advice
         self._activity = activity
+        self._schedule = build_schedule(config.optim)
         self._unfrozen_later = freeze(model, config.backbone)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._ema = Ema(model, config.ema.decay) if config.ema.decay else None
@@ -70,7 +73,9 @@ class DetectionModule(LightningModule):
         image_losses: list[tuple[int, Tensor]] = []
 
         def forward(batch: Batch) -> Tensor:
-            losses = self._image_losses(batch, frozen)
+            self._activity.enter("forward pass")
+            with hidden_from_autograd(frozen):
+                losses = self._image_losses(batch, "train")
             image_losses.extend(zip(batch.positions, losses.detach(), strict=True))
             # Dividing by the whole step's images makes the sum over micro-batches and ranks their mean.
             return losses.sum() * (scale / item.step_images)
@@ -95,17 +100,16 @@ class DetectionModule(LightningModule):
         result = StepResult(step, loss, norm, flags, lr, skipped, diverged, image_losses, item.unreadable)
         return {"loss": torch.tensor(loss), "result": result}
 
-    def _image_losses(self, batch: Batch, frozen: list[nn.Parameter]) -> Tensor:
+    def _image_losses(self, batch: Batch, scope: str) -> Tensor:
         """(B,), the sum of the model's terms for each image."""
-        self._activity.enter("forward pass")
         torch.manual_seed(batch.seeds[0])  # for dropout and the like, which take no seed of their own
-        with autocast(self.precision, self.device), hidden_from_autograd(frozen):
+        with autocast(self.precision, self.device):
             terms = self.model.losses(batch.to(self.device))
         per_image = {name: term.float().expand(len(batch)) for name, term in terms.items()}
         total = torch.stack(list(per_image.values())).sum(dim=0)
-        metrics.log("train/loss", total, len(batch))
+        metrics.log(f"{scope}/loss", total, len(batch))
         for name, term in per_image.items():
-            metrics.log(f"train/loss_{name.removeprefix('loss_')}", term, len(batch))
+            metrics.log(f"{scope}/loss_{name.removeprefix('loss_')}", term, len(batch))
         return total
 
     def _update(self, gradients: list[Tensor], norm: float, scale: float, skipped: bool) -> None:
@@ -117,6 +121,7 @@ class DetectionModule(LightningModule):
             optimizer.zero_grad()
         elif (factor := min(1.0, (self.config.optim.clip_norm or math.inf) / (norm + 1e-6)) / scale) != 1:
             torch._foreach_mul_(gradients, factor)
+        torch.manual_seed(self.config.seed + self.global_step)  # an optimiser's own draws must agree on all ranks
         optimizer.step()
         optimizer.zero_grad()
         set_lr(optimizer, self._lr())  # ahead of the next step, where `LearningRateMonitor` looks for it
@@ -128,14 +133,19 @@ class DetectionModule(LightningModule):
         return compilation(wanted) if self.config.compile else nullcontext()
 
     def _lr(self) -> float:
-        return self.config.optim.lr * lr_factor(self.config.optim, self.global_step, self._total_steps)
+        return self.config.optim.lr * float(self._schedule(self.global_step, self._total_steps))
 
     def validation_step(self, item: RankBatch, batch_idx: int) -> list[Instances]:  # type: ignore[override]
         # Not compiled: each image has its own padded size here, and `eval` is to give the same numbers.
         with self._advice.on_failure(item, "val", self.global_step), self._compiled(False):
+            for batch in item.batches if self.config.validates_loss else ():
+                with training_mode_without_statistics(self.model):
+                    self._image_losses(batch, "val")
             return detect(self.model, item, self.precision, self.device)
 
     def on_validation_epoch_start(self) -> None:
+        if self.model.live_batch_norm:  # each rank has its own, and rank 0's are those that get saved
+            collectives.broadcast_in_place(statistics_of(self.model))
         if self._ema is not None:
             self._ema.swap()
 

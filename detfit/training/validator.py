@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from detfit.distributed import metrics
 from detfit.inference.validation import Validation, ValidationResult
 from detfit.lightning.private import run_validation_loop
 from detfit.training.tracking.recorder import show_to_callbacks
@@ -23,5 +24,7 @@ class Validator(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         """Within the loop, because callbacks look for the metrics in `on_validation_end`."""
-        self._results.append(result := self._validation.finish())
+        result = self._validation.finish()
+        logged = metrics.merge_over_ranks()  # the loss, and what callbacks have logged
+        self._results.append(result := result._replace(metrics=logged | result.metrics))
         show_to_callbacks(trainer, result.metrics)

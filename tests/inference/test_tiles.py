@@ -63,7 +63,7 @@ def disc(x, y, radius):
 @pytest.mark.parametrize("radius", [8, 30, 60, 130])
 def test_an_object_anywhere_is_found_once_and_whole(radius, masks):
     random, step = np.random.default_rng(radius), 2 * radius + 45
-    places = [(x, y) for x in range(radius, 700 - radius, step) for y in range(radius, 560 - radius, step)]
+    places = [(x, y) for x in range(radius, 665 - radius, step) for y in range(radius, 525 - radius, step)]
     overlaps = found_in([disc(*(place + random.uniform(0, 35, 2)), radius) for place in places], masks)
     assert overlaps.shape == (len(places), len(places)) and overlaps.max(axis=0).min() > 0.97
 

@@ -5,7 +5,8 @@ import torch
 
 from detfit.training.optim.ema import Ema
 from detfit.training.optim.muon import Muon, orthogonalised
-from detfit.training.optim.optimizer import build_optimizer, lr_factor, set_lr
+from detfit.training.optim.optimizer import build_optimizer, set_lr
+from detfit.training.optim.schedule import lr_factor
 from tests.helpers import tiny_config, tiny_model
 
 

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from torchvision.ops import box_convert
 
 from detfit.config.schema import TransformersModel
-from detfit.models.detector import ClassRows, Detector, PixelNorm, float32, unpadded
+from detfit.models.detector import ClassRows, Detector, PixelNorm, as_float32, float32, unpadded
 from detfit.models.transformers.loading import new_network
-from detfit.models.transformers.loss import as_float32, local_float32
+from detfit.models.transformers.loss import local_float32
 from detfit.structures import Batch, Instances, on_device
 
 _BOX_LAYERS = re.compile(r"(bbox_predictor|bbox_embed(\.\d+)?|bbox_head|integral)$")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.loss import loss_for_object_detection, loss_lw_detr, loss_rf_detr
 
-from detfit.models.detector import float32
+from detfit.models.detector import as_float32, float32
 
 
 def local_float32(loss_function: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,11 +43,3 @@ def local_float32(loss_function: Callable[..., Any]) -> Callable[..., Any]:
             return loss_function(logits.float(), labels, device, boxes.float(), *as_float32(more), **as_float32(named))
 
     return wrapped
-
-
-def as_float32(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float() if value.is_floating_point() else value
-    if isinstance(value, dict):
-        return {name: as_float32(item) for name, item in value.items()}
-    return type(value)(map(as_float32, value)) if isinstance(value, list | tuple) else value

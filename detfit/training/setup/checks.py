@@ -18,6 +18,7 @@ from detfit.evaluation.scoring import METRIC_NAMES
 from detfit.messages import logger
 from detfit.models.build import takes_backbone
 from detfit.structures import Resize
+from detfit.training.callbacks import build_callbacks
 
 
 def check_settings(config: Config, typed_keys: list[str]) -> None:
@@ -39,9 +40,15 @@ def check_settings(config: Config, typed_keys: list[str]) -> None:
         )
     if isinstance(config.logger, MlflowLogger | WeightsAndBiasesLogger) and not find_spec(extra := config.logger.kind):
         raise UserError(f'logger={extra} needs an extra. In detfit\'s checkout: pip install ".[{extra}]"')
-    for target in (config.logger, *config.callbacks.values()):
+    if config.batch_norm == "live":
+        logger.warning(
+            "batch_norm=live gives up the same result on any rank count: an image's loss now depends on the images "
+            "that share its pass, and the running statistics are rank 0's. A resume still sees the same samples."
+        )
+    for target in (config.logger, config.trainer.profiler):
         if isinstance(target, Target):
             check_arguments(target)
+    build_callbacks(config.callbacks)  # for its errors
 
 
 def check_dataset(config: Config, dataset: Dataset) -> None:
@@ -52,7 +59,7 @@ def check_dataset(config: Config, dataset: Dataset) -> None:
     scopes = ["val", *(f"val/{source.name}" for source in sources if len(sources) > 1)]
     logged = [f"{scope}/{kind}_{name}" for scope in scopes for kind in kinds for name in METRIC_NAMES]
     logged += [f"val/{kind}_ap/{name}" for kind in kinds for name in dataset.classes]
-    others = r"val/best_f1(_threshold)?|train/(loss(_\w+)?|lr|grad_norm)"
+    others = r"val/best_f1(_threshold)?|train/(lr|grad_norm)|(train|val)/loss(_\w+)?"
     # Users' own code can log any name, which shows only at the first validation.
     if config.monitor not in logged and not re.fullmatch(others, config.monitor) and not targets_in(config.plain()):
         raise UserError(f"val.monitor={config.val.monitor} is never logged. Use val/{kinds[-1]}_ap or the like.")

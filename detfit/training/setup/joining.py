@@ -7,6 +7,7 @@ from typing import Any
 
 from detfit.config.checking import flatten
 from detfit.config.compose import Request
+from detfit.config.targets import add_to_import_path
 from detfit.data.intake import load_dataset
 from detfit.distributed import collectives
 from detfit.distributed.activity import Activity
@@ -15,6 +16,7 @@ from detfit.messages import listing
 from detfit.runs.folder import lock_holder
 from detfit.runs.state import TrainResult
 from detfit.training.setup.job import Job
+from detfit.training.setup.limits import limited_data
 
 _MAY_DIFFER = ("trainer.devices", "data.workers")
 _FILE_SYSTEM_LAG_SECONDS = 5
@@ -48,7 +50,11 @@ def share_job(prepare: Callable[[], Job | TrainResult], activity: Activity) -> J
             f"{job.run_dir}. Put run_dir on a file system that all nodes share."
         )
     with activity.during("set-up: data", long_call=True):
-        job = prepared if isinstance(prepared, Job) else replace(job, dataset=load_dataset(job.config.data))
+        if isinstance(prepared, Job):
+            job = prepared
+        else:
+            add_to_import_path(job.config.config_dir)
+            job = replace(job, dataset=limited_data(load_dataset(job.config.data), job.config))
         fingerprint = flatten(job.dataset.fingerprint())
     _require_same(fingerprint, "dataset", "Give every node the same copy of it.")
     return job

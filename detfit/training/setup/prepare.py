@@ -25,15 +25,23 @@ from detfit.runs.records import SYSTEM, append_rows
 from detfit.runs.resume import StartingPoint, find_start, restore_folder
 from detfit.runs.state import RunState, TrainResult
 from detfit.training.optim.freezing import frozen_parameters
+from detfit.training.optim.optimizer import try_optimizer
+from detfit.training.optim.schedule import try_schedule
 from detfit.training.setup.checks import check_dataset, check_settings
 from detfit.training.setup.job import Job
+from detfit.training.setup.limits import as_dev_run, limited_data, limited_steps
+from detfit.training.setup.own_parts import try_metrics, try_transforms
 from detfit.training.setup.resuming import continue_from, refuse_changed_recipe
 
 
 def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | TrainResult:
     """The job to run, or the result if there is nothing left to do. The run folder stays locked by `held`."""
-    start = find_start(request.config.resume, Path(request.config.run_dir) if request.config.run_dir else None, held)
-    config, checkpoint = request.config, start.checkpoint
+    config, run_dir = request.config, Path(request.config.run_dir) if request.config.run_dir else None
+    if config.trainer.fast_dev_run and config.resume not in (None, "auto"):
+        raise UserError("trainer.fast_dev_run starts a run of its own. To try a resume, add stop_at_step in its place.")
+    # A trial must not take the folder in which the real run is to start.
+    start = StartingPoint(None) if config.trainer.fast_dev_run else find_start(config.resume, run_dir, held)
+    checkpoint = start.checkpoint
     if checkpoint is not None:
         config = inherit(request, checkpoint.config, checkpoint.typed_keys, "train")
         refuse_changed_recipe(checkpoint, config)
@@ -47,13 +55,15 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
     if checkpoint is None:
         network = build.describe_network(config)
         plan = plan_run(request, dataset, network, bool(topology.gpus))
-        config = plan.config
+        config = as_dev_run(plan.config)
         if plan.choices:
             logger.info(str(plan))
     check_settings(config, request.typed_keys)
     check_dataset(config, dataset)
+    dataset = limited_data(dataset, config)
     train, fingerprint = dataset.splits["train"], dataset.fingerprint()
     epoch_steps = steps_per_epoch(train, config.batch_size, repeats_for(train, config))
+    epoch_steps = limited_steps(epoch_steps, config.trainer.limit_train_batches)
     if checkpoint is None:
         timeline, state = Timeline(epoch_steps, config.epochs), RunState()
         most, usual = dataset.max_detections_in(config.tiles.size), float(train.objects_per_image().mean())
@@ -66,6 +76,10 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
     frozen_parameters(model, config.backbone)  # for its errors
     if config.gradient_checkpointing:
         build.checkpoint_activations(model)  # likewise
+    try_transforms(config, dataset, build.resize_for(config, spec))
+    try_metrics(config, dataset)
+    try_optimizer(config.optim)
+    try_schedule(config.optim, timeline.total_steps)
 
     folder = start.folder
     if folder is None:

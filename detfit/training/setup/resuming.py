@@ -10,7 +10,7 @@ from detfit.errors import UserError
 from detfit.messages import listing, logger
 from detfit.runs.checkpoints import Checkpoint
 from detfit.runs.state import RunState
-from detfit.training.optim.optimizer import lr_factor
+from detfit.training.optim.schedule import build_schedule
 
 
 def refuse_changed_recipe(checkpoint: Checkpoint, config: Config) -> None:
@@ -42,7 +42,8 @@ def continue_from(
                 "The validation data changed, so earlier scores do not compare. The next one becomes the best."
             )
     if timeline.total_steps != old.total_steps:
-        before, after = (config.optim.lr * lr_factor(config.optim, step, t.total_steps) for t in (old, timeline))
+        schedule = build_schedule(config.optim)
+        before, after = (config.optim.lr * schedule(step, t.total_steps) for t in (old, timeline))
         logger.info(
             f"The run now ends at step {timeline.total_steps}, not {old.total_steps}. The schedule is stretched to the "
             f"new length, so the learning rate goes from {before:.3g} to {after:.3g} here and anneals again."

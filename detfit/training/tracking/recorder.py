@@ -38,9 +38,9 @@ class Recorder:
         if collectives.rank() == 0:
             append_rows(self.run_dir / SYSTEM, [{"event": event, "step": step, **details}])
 
-    def close_epoch(self, step: int, epoch: int, validated: dict[str, float]) -> dict[str, float]:
-        """Returns a validation's metrics together with whatever was logged since the last step."""
-        logged = metrics.merge(collectives.all_gather(metrics.to_host([metrics.take()])[0])) | validated
+    def add_validation(self, step: int, epoch: int, validated: dict[str, float]) -> dict[str, float]:
+        """Also for the end of an epoch without one. Returns `validated` together with whatever was logged since the last step."""
+        logged = metrics.merge_over_ranks() | validated
         if logged:
             self._waiting.append(({"step": step, "epoch": epoch} | logged, []))
         self.flush()

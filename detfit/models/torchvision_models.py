@@ -1,0 +1,129 @@
+"""torchvision's detection models by name. Their own resizing is taken out, because the loader has done that."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.models.detection.image_list import ImageList
+
+from detfit.config.schema import TorchvisionModel
+from detfit.config.targets import trying
+from detfit.errors import UserError
+from detfit.messages import listing
+from detfit.models.detector import ClassRows, Detector, PixelNorm, as_float32, float32
+from detfit.models.pretrained import downloading, read_tensor_file, state_dict_in
+from detfit.structures import Batch, Instances
+
+_LAYERS = ("backbone", "head", "rpn.head", "roi_heads.box_head", "roi_heads.mask_head")  # these run under autocast
+_CLASS_ROWS = {
+    "roi_heads.box_predictor.cls_score": ClassRows(before=1),
+    "roi_heads.box_predictor.bbox_pred": ClassRows(before=4, each=4),
+    "roi_heads.mask_predictor.mask_fcn_logits": ClassRows(before=1),
+    "head.classification_head.cls_logits": ClassRows(before=1),  # fits where a place has one anchor, as in FCOS
+}
+
+
+class TorchvisionDetector(Detector):
+    def __init__(self, config: TorchvisionModel, class_count: int, max_detections: int) -> None:
+        super().__init__()
+        self.model = _build(config, num_classes=class_count + 1)  # torchvision's class 0 is the background
+        own = self.model.transform
+        self.pixel_norm, self._least_size = PixelNorm(own.image_mean, own.image_std), own.fixed_size or (0, 0)
+        self.model.transform = _PassThrough()
+        heads = getattr(self.model, "roi_heads", self.model)
+        heads.score_thresh, heads.detections_per_img = config.score_threshold, max_detections
+        if config.masks and getattr(heads, "mask_head", None) is None:
+            raise UserError(f"{config.name} predicts no masks. Set model.masks=false, or choose a maskrcnn.")
+        if not config.masks and heads is not self.model:
+            heads.mask_roi_pool = heads.mask_head = heads.mask_predictor = None
+        self._autocast = float32(torch.device("cpu"))
+        for name, layer in self.model.named_modules():
+            if name in _LAYERS:
+                layer.forward = partial(self._under_autocast, layer.forward)
+        self.backbone.stages = [stage for name, stage in self.backbone.named_children() if name.startswith("layer")]
+
+    @property
+    def backbone(self) -> Any:
+        """Without the feature pyramid, which is no part of a classifier."""
+        return getattr(self.model.backbone, "body", self.model.backbone)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Each is one value for the whole batch, which is what `loss_group_size` is for."""
+        targets = [{"boxes": own.boxes, "labels": own.labels + 1, "masks": own.masks} for own in batch.targets]
+        return self._forward(batch, targets)
+
+    def predict(self, batch: Batch) -> list[Instances]:
+        results = []
+        for found in self._forward(batch):
+            masks, regions = (found["masks"][:, 0], found["boxes"]) if "masks" in found else (None, None)
+            objects = Instances(found["boxes"], found["labels"] - 1, masks, found["scores"], regions)
+            results.append(objects[objects.labels >= 0])
+        return results
+
+    def class_rows(self) -> dict[str, ClassRows]:
+        return {f"model.{name}.{part}": rows for name, rows in _CLASS_ROWS.items() for part in ("weight", "bias")}
+
+    def _forward(self, batch: Batch, targets: list[dict[str, Any]] | None = None) -> Any:
+        pixels, device = self.pixel_norm(batch.images, batch.sizes), batch.images.device
+        right, below = (max(0, least - side) for least, side in zip(self._least_size, pixels.shape[:1:-1], strict=True))
+        pixels = F.pad(pixels, (0, right, 0, below))  # SSD's last layers need that much
+        self._autocast = torch.autocast(
+            device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        )
+        with float32(device):
+            return self.model(_Images(pixels, batch.sizes), targets)
+
+    def _under_autocast(self, forward: Callable[..., Any], *inputs: Any) -> Any:
+        with self._autocast:
+            return as_float32(forward(*inputs))
+
+
+def torchvision_weights(config: TorchvisionModel) -> Mapping[str, Tensor]:
+    """Under the names that the model's layers have today."""
+    if config.weights:
+        weights: Mapping[str, Tensor] = state_dict_in(read_tensor_file(Path(config.weights)), Path(config.weights))
+    else:
+        published = torchvision.models.get_model_weights(_known(config.name)).DEFAULT
+        with downloading(str(published), f"model.weights=FILE with a copy of {published.url}"):
+            weights = published.get_state_dict(check_hash=True, weights_only=True)
+    if "layer1.0.conv1.weight" in weights:
+        return {f"backbone.body.{name}": tensor for name, tensor in weights.items()}
+    with suppress(RuntimeError):  # for other classes than COCO's. torchvision renames an old file's layers as it loads
+        (model := _build(config)).load_state_dict(weights)
+        return model.state_dict()
+    return weights
+
+
+def _known(name: str) -> str:
+    names = torchvision.models.list_models(torchvision.models.detection, exclude="keypoint*")
+    if name.lower() not in names:
+        raise UserError(f"model.name={name} is no detection model of torchvision. Choose from {listing(names, 30)}.")
+    return name.lower()
+
+
+def _build(config: TorchvisionModel, **arguments: Any) -> Any:
+    with trying(config.name, "Check model.arguments."):
+        arguments |= config.arguments | {"weights": None, "weights_backbone": None}
+        return torchvision.models.get_model(_known(config.name), **arguments)
+
+
+class _Images(list[Tensor]):
+    """torchvision takes a list of images. This one also holds them as the padded batch that they are."""
+
+    def __init__(self, pixels: Tensor, sizes: list[tuple[int, int]]) -> None:
+        super().__init__(pixels)
+        self.batch = ImageList(pixels, sizes)
+
+
+class _PassThrough(nn.Module):
+    def forward(self, images: _Images, targets: Any) -> tuple[ImageList, Any]:
+        return images.batch, targets
+
+    def postprocess(self, detections: Any, *_: Any) -> Any:
+        return detections

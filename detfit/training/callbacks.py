@@ -1,0 +1,31 @@
+"""Users' callbacks. Those of Lightning's own that would fight detfit for a job are refused, with the key that does it."""
+
+from collections.abc import Mapping
+
+from lightning.pytorch import Callback, callbacks
+
+from detfit.config.schema import Target
+from detfit.config.targets import instantiate_as
+from detfit.errors import UserError
+
+_REFUSED = {
+    callbacks.BaseFinetuning: "Set backbone.freeze and backbone.unfreeze_at",
+    callbacks.BatchSizeFinder: "Set micro_batch_size to what fits in memory, which does not change the result",
+    callbacks.LearningRateFinder: "Try rates with --multirun optim.lr=1e-4,1e-3",
+    callbacks.GradientAccumulationScheduler: "Set batch_size to the whole step, and micro_batch_size to what fits",
+    callbacks.StochasticWeightAveraging: "Set ema.decay, which averages the weights",
+    callbacks.WeightAveraging: "Set ema.decay, which averages the weights",
+    callbacks.ModelPruning: "It renames the weights. Prune detfit.load(checkpoint).model, and go on with init_from",
+    callbacks.BasePredictionWriter: "Run detfit predict with source=DIR",
+    callbacks.OnExceptionCheckpoint: "One rank would wait for the others. Set save.every_steps or save.every_minutes",
+    callbacks.ProgressBar: "detfit draws its own bar. Set logger for more",
+}
+
+
+def build_callbacks(configs: Mapping[str, Target | None]) -> list[Callback]:
+    built = {name: instantiate_as(Callback, config) for name, config in configs.items() if config}
+    for name, callback in built.items():
+        for kind, remedy in _REFUSED.items():
+            if isinstance(callback, kind):
+                raise UserError(f"callbacks.{name}: {type(callback).__name__} does not work in detfit. {remedy}.")
+    return list(built.values())
