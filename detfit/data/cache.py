@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
 from functools import cache
@@ -25,6 +26,7 @@ class Indexed(NamedTuple):
     objects: Objects
     categories: list[DraftCategory]
     problems: Problems
+    other_files: Sequence[str] = ()  # pictures that it refers to but does not hold: masks, unreadable images
 
 
 class IndexCache:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from detfit.data.formats.tree import stem_of
+from detfit.data.formats.names import stem_of
 from detfit.data.index import Split, UserId
 from detfit.data.problems import Problems
 from detfit.errors import UserError

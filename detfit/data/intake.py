@@ -16,17 +16,21 @@ from detfit.data.cache import LEAST_BYTES, IndexCache, Indexed
 from detfit.data.dataset import COCO_MAX_DETECTIONS, Dataset, hold_out
 from detfit.data.demo import demo_root
 from detfit.data.formats import coco
+from detfit.data.formats.archive import unpacked
+from detfit.data.formats.conventions import cut_holes, settle_coordinates
 from detfit.data.formats.draft import Draft, class_name, same_id
-from detfit.data.formats.layout import SPLITS, SplitFiles, find_layout
+from detfit.data.formats.layout import SplitFiles, find_layout
+from detfit.data.formats.names import SPLITS, folder_of
 from detfit.data.formats.tree import Tree
 from detfit.data.index import Images, SourceInfo, Split, UserId
-from detfit.data.locate import images_as_declared, locate_images
+from detfit.data.locate import find_images, images_as_declared, measure_images, name_unannotated_images
 from detfit.data.problems import Problems
 from detfit.data.repair import repair_objects
 from detfit.errors import UserError
 from detfit.messages import logger
 
 _SUSPICIOUS_CROWD_SHARE = 0.05  # COCO's own is 0.012
+_PLACEHOLDER_CLASSES = ("background", "_background_", "__background__", "__ignore__")
 
 
 class _ReadSource(NamedTuple):
@@ -90,9 +94,12 @@ def _sources(config: Data) -> list[Source]:
 
 def _read_source(source: Source, config: Data, problems: Problems) -> _ReadSource:
     root, datasets = Path(source.root or ""), source.datasets
+    if root.suffix.lower() == ".zip" and root.is_file():
+        root = unpacked(root)
     parts = _read_files(root, source, config, problems) if source.root else {}
     if len(parts) == 1:  # whatever it is called, it is the one split that there is
         parts = {"val" if "train" in datasets else "train": parts.popitem()[1]}
+    parts = {name: part for name, part in parts.items() if len(part.images.sizes)}
     for name, target in datasets.items():
         draft, found = own.read(target, name), Problems()
         parts[name] = _repaired(draft, *images_as_declared(draft), config, found)
@@ -103,41 +110,50 @@ def _read_source(source: Source, config: Data, problems: Problems) -> _ReadSourc
 
 def _read_files(root: Path, source: Source, config: Data, problems: Problems) -> dict[str, Indexed]:
     if not root.is_dir():
-        cause = "is a file" if root.exists() else "does not exist"
+        cause = "is a file, and no .zip" if root.exists() else "does not exist"
         raise UserError(f"The dataset {root} {cause}. Set data.root to the folder that holds images and annotations.")
     tree = Tree(root)
     skipped_before, parts = problems.skipped_images, {}
-    for name, files in find_layout(source, tree, problems).items():
+    layout = find_layout(source, tree, problems)
+    for name, files in layout.items():
         with _collector_paused():
-            indexed = _read_split(files, name, tree, config)
+            indexed = _read_split(files, name, list(layout), tree, config)
         problems.extend(indexed.problems)
-        if len(indexed.images.sizes):
+        if len(indexed.images.sizes) or name == "train":  # no other split may take the place of an empty one
             parts[name] = indexed
     skipped = problems.skipped_images - skipped_before
     examples = problems.examples.get("missing_image", []) + problems.examples.get("unreadable_image", [])
     total = skipped + sum(len(part.images.sizes) for part in parts.values())
     refuse_too_many_unreadable(skipped, total, config.max_unreadable, examples)
-    if not parts:
+    if not total:
         raise UserError(f"The annotations under {root} list no images. Export the dataset again, with its images.")
+    if not source.train.annotations:
+        used = {part.images.files.string(row) for part in parts.values() for row in range(len(part.images.sizes))}
+        name_unannotated_images(used.union(*(part.other_files for part in parts.values())), tree, problems)
     return parts
 
 
-def _read_split(files: SplitFiles, name: str, tree: Tree, config: Data) -> Indexed:
+def _read_split(files: SplitFiles, name: str, annotated: list[str], tree: Tree, config: Data) -> Indexed:
     images_tree = Tree(files.images) if files.images else tree
     cache = None
     if files.format == "coco" and files.annotations.stat().st_size >= LEAST_BYTES:
-        context = [name, str(tree.root), str(images_tree.root), images_tree.files, config.crowd_as_objects]
+        context = [name, annotated, str(tree.root), str(images_tree.root), images_tree.files, config.crowd_as_objects]
         cache = IndexCache(files.annotations, context)
         if cached := cache.load():
             return cached
     problems = Problems()
     draft = files.read(name, tree, problems)
-    images, positions = locate_images(draft, name, tree.root, images_tree, config.exif == "apply", problems)
+    settle_coordinates(draft, problems)
+    paths = find_images(draft, name, annotated, images_tree, problems)
+    images, positions = measure_images(draft, paths, tree.root, config.exif == "apply", problems)
+    cut_holes(draft, positions, images.sizes, problems)
     indexed = _repaired(draft, images, positions, config, problems)
     # The cache sees the images' names and not their content.
     if cache and not problems.counts.keys() & {"derived_size", "unreadable_image"}:
         cache.save(indexed)
-    return indexed
+    unreadable = [tree.relative(Path(path)) for path, at in zip(paths, positions, strict=True) if path and at < 0]
+    masks = [file for file in tree.images if folder_of(file) in draft.mask_folders] if draft.mask_folders else []
+    return indexed._replace(other_files=unreadable + masks)
 
 
 @contextmanager
@@ -168,6 +184,8 @@ def _repaired(draft: Draft, images: Images, positions: np.ndarray, config: Data,
 
 def _merge(sources: list[_ReadSource], config: Data, problems: Problems, with_validation: bool) -> Dataset:
     classes = list(dict.fromkeys(name for source in sources for name in _class_names(source.parts)))
+    unused = _unused_placeholders(classes, sources, config)
+    problems.add_many("placeholder_class", len(unused), unused)
     labels = {name: label for label, name in enumerate(classes)}
     by_split: dict[str, list[Split]] = {name: [] for name in SPLITS}
     for info, parts in sources:
@@ -182,7 +200,16 @@ def _merge(sources: list[_ReadSource], config: Data, problems: Problems, with_va
             by_split[name].append(split)
     merged = {name: Split.concatenate(splits) for name, splits in by_split.items() if splits}
     dataset = Dataset(tuple(classes), merged, problems, config.exif == "apply")
-    return dataset.keep_classes([class_name(name) for name in config.classes]) if config.classes else dataset
+    kept = [class_name(name) for name in config.classes or classes if name not in unused]
+    return dataset.keep_classes(kept) if config.classes or unused else dataset
+
+
+def _unused_placeholders(classes: list[str], sources: list[_ReadSource], config: Data) -> list[str]:
+    """LabelMe's and CVAT's converters list the background as a class. Naming it in `data.classes` keeps it."""
+    placeholders = [name for name in classes if name.lower() in _PLACEHOLDER_CLASSES and not config.classes]
+    parts = [part for source in sources for part in source.parts.values()] if placeholders else []
+    used = {part.categories[label].name for part in parts for label in np.unique(part.objects.labels)}
+    return [name for name in placeholders if used and name not in used]
 
 
 def _class_names(parts: dict[str, Indexed]) -> list[str]:

@@ -2,13 +2,16 @@
 
 import json
 import math
-import os
+from collections import Counter
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from detfit.data.formats.draft import Draft, DraftImage, id_order
+from detfit.data.formats.names import folder_of, split_named_in, stem_of
+from detfit.data.formats.search import ImageSearch
 from detfit.data.formats.tree import Tree
 from detfit.data.images import MAX_PIXELS, UnreadableImageError, read_size
 from detfit.data.index import Images, Ragged
@@ -19,11 +22,47 @@ from detfit.structures import Size
 _UNKNOWN_SIZE = (13_000, 13_000)  # for scoring boxes without images: as large as an image may be, so none is clipped
 
 
-def locate_images(
-    draft: Draft, split: str, root: Path, tree: Tree, apply_exif: bool, problems: Problems
+def find_images(
+    draft: Draft, split: str, annotated: Collection[str], tree: Tree, problems: Problems
+) -> list[str | None]:
+    """The full path of each of the draft's images, searched for in `tree`. `annotated` names the dataset's splits."""
+    sought = [image for image in draft.images if image.path is None]
+    search = ImageSearch(tree, split, tree.place_of(draft.origin), annotated, draft.mask_folders)
+    found = iter(search.find([image.file for image in sought], [image.subfolder for image in sought]))
+    paths: list[str | None] = []
+    for image in draft.images:
+        if image.path is not None:
+            paths.append(str(image.path))
+            continue
+        file, how = next(found)
+        paths.append(file and f"{tree.root}/{file}")
+        if file is None:
+            problems.add("missing_image", f"{image.file or f'image {image.id!r}'} ({how})")
+        elif how == "relocated":
+            problems.add("relocated_image", f"{image.file} -> {file}")
+    files = [path.removeprefix(f"{tree.root}/") for path in paths if path]
+    shared = [file for file, uses in Counter(files).items() if uses > 1]
+    problems.add_many("shared_image", len(shared), shared)
+    if split == "train" and len(places := {split_named_in(folder) for folder in set(map(folder_of, files))}) > 1:
+        strays = [file for file in files if split_named_in(folder_of(file)) in places & {"val", "test"}]
+        problems.add_many("foreign_image", len(strays), strays)
+    return paths
+
+
+def name_unannotated_images(used: Collection[str], tree: Tree, problems: Problems) -> None:
+    """`used` has the images of every split, and the masks. Previews and loose pictures beside them do not count."""
+    folders = set(map(folder_of, used))
+    left = [file for file in tree.images if file not in used]
+    stems = set(map(stem_of, used)) if left else set()
+    others = (tree.derived_folders | {""}) - folders
+    left = [f for f in left if folder_of(f) in folders or (folder_of(f) not in others and stem_of(f) not in stems)]
+    problems.add_many("unannotated_image", len(left), left)
+
+
+def measure_images(
+    draft: Draft, paths: list[str | None], root: Path, apply_exif: bool, problems: Problems
 ) -> tuple[Images, np.ndarray]:
-    """The usable images, searched for in `tree`, and the position among them of each draft image (-1 if skipped)."""
-    paths = _find(draft, split, tree, problems)
+    """The usable images, and the position among them of each draft image (-1 if skipped)."""
 
     def measure(position: int) -> Size | str:
         try:
@@ -39,13 +78,13 @@ def locate_images(
                 problems.add("unreadable_image", f"{draft.images[position].file} ({size})")
                 continue
             sizes[position] = size
-            if not draft.normalised:
+            if not draft.minimal:
                 problems.add("derived_size", draft.images[position].file)
     return _table(draft, [(path or "").removeprefix(f"{root}/") for path in paths], sizes)
 
 
 def images_as_declared(draft: Draft) -> tuple[Images, np.ndarray]:
-    """Like `locate_images`, for annotations that are scored without their images."""
+    """Like `measure_images`, for annotations that are scored without their images."""
     mask_sizes = {item.image: item.rle.size for item in draft.objects if item.rle and len(item.rle.size or ()) == 2}
     sizes: list[Size | None] = []
     for position, image in enumerate(draft.images):
@@ -53,24 +92,6 @@ def images_as_declared(draft: Draft) -> tuple[Images, np.ndarray]:
         from_masks = image._replace(height=height, width=width)
         sizes.append(_declared_size(image, draft) or _declared_size(from_masks, draft) or _UNKNOWN_SIZE)
     return _table(draft, [image.file for image in draft.images], sizes)
-
-
-def _find(draft: Draft, split: str, tree: Tree, problems: Problems) -> list[str | None]:
-    folder = draft.origin if draft.origin.is_dir() else draft.origin.parent
-    near = os.path.relpath(folder, tree.root) if folder != tree.root and folder.is_relative_to(tree.root) else ""
-    found = iter(tree.find_images([image.file for image in draft.images if image.path is None], split, near))
-    paths: list[str | None] = []
-    for image in draft.images:
-        if image.path is not None:
-            paths.append(str(image.path))
-            continue
-        file, how = next(found)
-        paths.append(file and f"{tree.root}/{file}")
-        if file is None:
-            problems.add("missing_image", f"{image.file or f'image {image.id!r}'} ({how})")
-        elif how == "relocated":
-            problems.add("relocated_image", f"{image.file} -> {file}")
-    return paths
 
 
 def _declared_size(image: DraftImage, draft: Draft) -> Size | None:

@@ -1,5 +1,6 @@
 """From a draft's objects to sound ones. Repairs happen in memory, and each is counted."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -36,34 +37,62 @@ def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, probl
     kept = np.flatnonzero(images >= 0)
     items, images = [draft.objects[row] for row in kept.tolist()], images[kept]
 
+    counts: Counter[str] = Counter()
+
     def report(kind: str, rows: np.ndarray, first: int = 0) -> None:
+        counts[kind] += len(rows)
         named = (items[first + row] for row in rows)
         problems.add_many(kind, len(rows), (f"{draft.images[item.image].file}, {item.record}" for item in named))
 
     pieces = [slice(first, first + _OBJECTS_AT_ONCE) for first in range(0, max(1, len(items)), _OBJECTS_AT_ONCE)]
     objects = Objects.concatenate(
-        [_objects(items[p], images[p], sizes, draft.normalised, partial(report, first=p.start)) for p in pieces]
+        [_objects(items[p], images[p], sizes, draft, partial(report, first=p.start)) for p in pieces]
     )
     sound = ~np.isnan(objects.boxes).any(axis=1)
     report("empty_box", np.flatnonzero(~sound))
+    _question_coordinates(objects, counts, draft, problems)
+    repeats = _duplicates(objects)
+    report("kept_duplicate" if draft.keep_duplicates else "duplicate", repeats)
+    sound[repeats] = draft.keep_duplicates
     if objects.has_mask.any():
         report("box_only", np.flatnonzero(sound & ~objects.has_mask))
     by_image = np.argsort(images, kind="stable")
     return objects.take(by_image[sound[by_image]])
 
 
+def _question_coordinates(objects: Objects, repairs: Counter[str], draft: Draft, problems: Problems) -> None:
+    """One such box is a slip. When most are, the file means its numbers another way or describes other images."""
+    tiny = int((objects.boxes[:, 2:].min(axis=1) < 1).sum())
+    for kind, count in (("mostly_tiny", tiny), ("mostly_clipped", repairs["clipped_box"] + repairs["empty_box"])):
+        if count > max(1, len(objects.boxes) / 2):
+            problems.add_many(kind, count, [str(draft.origin)])
+
+
+def _duplicates(objects: Objects) -> np.ndarray:
+    """The rows that repeat an earlier one exactly."""
+    order = np.lexsort((objects.boxes[:, 0], objects.images))
+    same = (np.diff(objects.images[order]) == 0) & (np.diff(objects.boxes[order, 0]) == 0)
+    suspects = np.union1d(order[:-1][same], order[1:][same])
+    columns = (objects.images, objects.labels, objects.boxes, objects.crowd)
+    first: dict[tuple[bytes, ...], int] = {}
+    for row in suspects.tolist():
+        values = (*(column[row] for column in columns), objects.polygons.row(row), objects.rles.row(row))
+        first.setdefault(tuple(value.tobytes() for value in values), row)
+    return np.setdiff1d(suspects, list(first.values())).astype(np.int64)
+
+
 def _objects(
-    items: Sequence[DraftObject], images: np.ndarray, sizes: np.ndarray, normalised: bool, report: Report
+    items: Sequence[DraftObject], images: np.ndarray, sizes: np.ndarray, draft: Draft, report: Report
 ) -> Objects:
     """An object of which nothing is left gets a box of NaN."""
     frames = sizes[images][:, ::-1].astype(np.float64)  # width, height
-    scales = frames if normalised else None
+    scales = frames if draft.normalised else None
     facts = _MaskFacts(np.full((len(items), 4), np.nan), np.zeros(len(items)))
     polygons = _polygons(items, frames, scales, facts, report)
     rles = _rles(items, sizes[images], facts, report)
     boxes = np.array([item.box for item in items], np.float64).reshape(-1, 4)
     with np.errstate(all="ignore"):
-        boxes = _boxes(boxes if scales is None else boxes * np.tile(scales, 2), frames, facts, normalised, report)
+        boxes = _boxes(boxes if scales is None else boxes * np.tile(scales, 2), frames, facts, draft.minimal, report)
         areas = np.array([item.area for item in items], np.float64)
         derived = np.where(facts.areas > 0, facts.areas, boxes[:, 2] * boxes[:, 3])
         areas = np.where(np.isfinite(areas) & (areas > 0), areas, derived)
@@ -124,7 +153,7 @@ def _rles(items: Sequence[DraftObject], sizes: np.ndarray, facts: _MaskFacts, re
     return Ragged.from_strings(strings)
 
 
-def _boxes(boxes: np.ndarray, frames: np.ndarray, facts: _MaskFacts, normalised: bool, report: Report) -> np.ndarray:
+def _boxes(boxes: np.ndarray, frames: np.ndarray, facts: _MaskFacts, minimal: bool, report: Report) -> np.ndarray:
     """Final x, y, width, height: the given numbers where they are sound, and NaN where nothing is left."""
     limits = np.tile(frames, 2)
     given = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
@@ -139,7 +168,7 @@ def _boxes(boxes: np.ndarray, frames: np.ndarray, facts: _MaskFacts, normalised:
 
     visible = (_area(corners.clip(0, limits)) > 0) & (has_box | has_mask)
     clipped = visible & (np.abs(corners - corners.clip(0, limits)).max(axis=1) >= _EDGE_TOLERANCE_PIXELS)
-    if not normalised:  # a YOLO polygon never has a box
+    if not minimal:
         report("derived_box", np.flatnonzero(derived & visible))
     report("recomputed_box", np.flatnonzero(recomputed & visible))
     report("clipped_box", np.flatnonzero(clipped))

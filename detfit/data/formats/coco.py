@@ -1,12 +1,13 @@
 """COCO JSON: the 2017 layout, a folder for each split, or one file beside the images."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from detfit.data.formats.documents import read_head, read_json
+from detfit.data.formats.documents import read_json
 from detfit.data.formats.draft import (
     NO_BOX,
     Draft,
@@ -19,12 +20,12 @@ from detfit.data.formats.draft import (
     packed,
     same_id,
 )
-from detfit.data.formats.tree import Tree, split_named_in
+from detfit.data.formats.shapes import rotated_box
 from detfit.data.index import UserId
 from detfit.data.problems import Problems
 from detfit.errors import UserError
 
-_OTHER_TASKS = re.compile(r"(^|/)(captions|person_keypoints|image_info|stuff|panoptic)_[^/]*$")
+_CORNER_MODE = re.compile(r"0|2|.*XYXY.*", re.IGNORECASE)  # Detectron2's BoxMode, by number or by name
 
 WrittenId = int | float | str
 
@@ -52,9 +53,14 @@ class _Annotation(msgspec.Struct, gc=False):
     segmentation: Segmentation = None
     area: float | None = None
     iscrowd: bool | float | None = None
+    bbox_mode: int | str | None = None
+    attributes: Any = None  # once parsed, only the rotation in degrees
 
     def __post_init__(self) -> None:
         """Packs the polygons in place. Doing so record by record spares most of the memory, and much of the time."""
+        if self.attributes is not None:
+            rotation = self.attributes.get("rotation") if isinstance(self.attributes, dict) else None
+            self.attributes = rotation % 360 if isinstance(rotation, int | float) else None
         written: Any = self.segmentation
         if isinstance(written, list):
             is_plain = len(written) == 1 and written[0] and isinstance(written[0], list)
@@ -74,24 +80,9 @@ class _File(msgspec.Struct):
     annotations: list[_Annotation] = []
 
 
-def recognise(tree: Tree, problems: Problems) -> list[dict[str, Path]]:
-    """Every plausible assignment of the tree's COCO files to splits."""
-    by_split: dict[str | None, list[Path]] = {}
-    for file in tree.with_suffix(".json"):
-        if not _OTHER_TASKS.search(file) and _is_coco(tree.root / file):
-            by_split.setdefault(split_named_in(file), []).append(tree.root / file)
-    unnamed = by_split.pop(None, [])
-    if "train" in by_split:
-        problems.add_many("unused_file", len(unnamed), map(str, unnamed))
-    elif unnamed:
-        by_split["train"] = unnamed
-    most = max(map(len, by_split.values()), default=0)
-    return [{str(split): files[min(i, len(files) - 1)] for split, files in by_split.items()} for i in range(most)]
-
-
 def read(path: Path, problems: Problems) -> Draft:
     file = read_json(path, _File, problems)
-    draft = Draft(path)
+    draft = Draft(path, sides_as_written=True, keep_duplicates=True)
     image_positions = _add_images(draft, file.images, problems)
     category_positions = _add_categories(draft, file, problems)
     for number, annotation in enumerate(file.annotations):
@@ -111,6 +102,8 @@ def read(path: Path, problems: Problems) -> Draft:
         stored: Any = annotation.segmentation
         polygons, rle = (stored, None) if isinstance(stored, list) else ([], unpack(stored)[1])
         box, crowd = annotation.bbox or NO_BOX, bool(annotation.iscrowd)
+        if annotation.attributes or annotation.bbox_mode is not None:
+            box = _box(annotation, f"{draft.images[image].file}, {record}", problems)
         draft.objects.append(DraftObject(record, image, category, box, polygons, rle, annotation.area, crowd))
     return draft
 
@@ -125,9 +118,16 @@ def unpack(segmentation: Segmentation) -> tuple[list[list[float]], DraftRle | No
     return [part for part in parts if part], None
 
 
-def _is_coco(path: Path) -> bool:
-    head = read_head(path).lstrip()
-    return head.startswith("{") and re.search(r'"(images|annotations|categories)"\s*:\s*\[', head) is not None
+def _box(annotation: _Annotation, where: str, problems: Problems) -> Sequence[float]:
+    """With the two keys that other tools add: Detectron2's `bbox_mode` and CVAT's `rotation`."""
+    box: Sequence[float] = annotation.bbox or NO_BOX
+    if annotation.bbox_mode is not None and _CORNER_MODE.fullmatch(str(annotation.bbox_mode)):
+        problems.add("corner_box", where)
+        box = box[0], box[1], box[2] - box[0], box[3] - box[1]
+    if annotation.attributes and not annotation.segmentation:
+        problems.add("rotated_box", where)
+        box, annotation.area = rotated_box(box, annotation.attributes), None
+    return box
 
 
 def _user_id(written: WrittenId) -> UserId:

@@ -16,6 +16,7 @@ from detfit.data.problems import Problems
 from detfit.errors import UserError, first_line
 
 MAX_JSON_BYTES = 4 * 2**30
+MAX_TABLE_BYTES = 2**30  # XML and CSV
 MAX_TEXT_BYTES = 64 * 2**20
 MAX_YAML_BYTES = 4 * 2**20
 MAX_DEPTH = 100
@@ -27,12 +28,16 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 _STRING_OR_NON_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)')
 
 
+def encoding_of(raw: bytes) -> str:
+    return chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+
+
 def read_text(path: Path, problems: Problems, limit: int = MAX_TEXT_BYTES, encoding: str = "") -> str:
     try:
         if path.stat().st_size > limit:
             raise UserError(f"{path} is larger than the limit of {limit // 2**20} MiB. Split it into several sources.")
         raw = path.read_bytes()
-        if not encoding and not (encoding := _encoding(raw)).lower().startswith(("ascii", "utf")):
+        if not encoding and not (encoding := encoding_of(raw)).lower().startswith(("ascii", "utf")):
             problems.add("legacy_encoding", f"{path} ({encoding})")
         return raw.decode(encoding)
     except OSError as error:
@@ -49,7 +54,7 @@ def read_lines(path: Path, problems: Problems) -> list[str]:
 def read_head(path: Path) -> str:
     """The start of a file, to recognise its format by."""
     with suppress(OSError), path.open("rb") as file:
-        return (raw := file.read(2**16)).decode(_encoding(raw), errors="ignore")
+        return (raw := file.read(2**16)).decode(encoding_of(raw), errors="ignore")
     return ""
 
 
@@ -61,11 +66,19 @@ def read_json(path: Path, shape: type[T], problems: Problems) -> T:
     try:
         return msgspec.json.decode(text, type=shape, strict=False)
     except msgspec.ValidationError as error:
-        raise UserError(f"{path} has a record of the wrong form: {error}. Correct or remove that record.") from None
+        raise _wrong_form(path, error) from None
     except (msgspec.DecodeError, ValueError) as error:
         raise UserError(f"{path} is not valid JSON: {first_line(error)}. Mend it or export it again.") from None
     except RecursionError:
         raise _too_deep(path) from None
+
+
+def convert(value: object, shape: type[T], path: Path) -> T:
+    """The same for a part of the file, whose shape depends on the rest."""
+    try:
+        return msgspec.convert(value, shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise _wrong_form(path, error) from None
 
 
 def read_yaml(path: Path, problems: Problems) -> Any:
@@ -84,7 +97,7 @@ def read_yaml(path: Path, problems: Problems) -> Any:
 
 def read_xml(path: Path, problems: Problems) -> Element:
     declared = re.match(r"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", read_head(path), re.IGNORECASE)
-    text = re.sub(r"^\s*<\?xml[^>]*>", "", read_text(path, problems, encoding=declared[1] if declared else ""))
+    text = re.sub(r"^\s*<\?xml[^>]*>", "", read_text(path, problems, MAX_TABLE_BYTES, declared[1] if declared else ""))
     try:
         depth = 0
         events = ElementTree.iterparse(io.StringIO(text), events=("start", "end"))
@@ -100,9 +113,19 @@ def read_xml(path: Path, problems: Problems) -> Element:
         raise UserError(f"{path} is not valid XML: {error}. Mend it or export it again.") from None
 
 
+def number_in(text: str | None, where: str) -> float | None:
+    """With a decimal point or comma. None if there is no text."""
+    text = (text or "").strip()
+    could_be_thousands = re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text)
+    try:
+        return float(text if could_be_thousands else text.replace(",", ".")) if text else None
+    except ValueError:
+        raise UserError(f"{where} is {text[:40]!r}. Write a plain number, such as 120.5.") from None
+
+
+def _wrong_form(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} has a record of the wrong form: {error}. Correct or remove that record.")
+
+
 def _too_deep(path: Path) -> UserError:
     return UserError(f"{path} is nested more than {MAX_DEPTH} levels deep, as no annotation file is. Export it again.")
-
-
-def _encoding(raw: bytes) -> str:
-    return chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"

@@ -23,6 +23,7 @@ class DraftImage(NamedTuple):
     height: float | None = None
     width: float | None = None
     path: Path | None = None  # where the reader knows it already
+    subfolder: str = ""  # of its own annotation file; the images may lie in folders of the same names
 
 
 class DraftRle(NamedTuple):
@@ -53,6 +54,10 @@ class Draft:
     objects: list[DraftObject] = field(default_factory=list)
     categories: list[DraftCategory] = field(default_factory=list)
     normalised: bool = False  # coordinates are fractions of the image's sides
+    minimal: bool = False  # the format leaves out sizes, or the boxes of masks, so deriving them is no repair
+    sides_as_written: bool = False  # boxes are four bare numbers, which the writer may have meant another way
+    keep_duplicates: bool = False  # each object has an id, and other tools score them all
+    mask_folders: frozenset[str] = frozenset()  # their pictures are annotations
 
 
 def packed(numbers: Sequence[float]) -> bytes:

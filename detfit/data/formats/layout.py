@@ -1,21 +1,47 @@
 """Recognising a dataset from its folder."""
 
-import os
-import shlex
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from detfit.config.schema import Source
-from detfit.data.formats import coco, voc, yolo
+from detfit.data.formats import (
+    advice,
+    box_table,
+    coco,
+    cvat,
+    instance_masks,
+    label_studio,
+    labelme,
+    splits,
+    via,
+    voc,
+    yolo,
+)
 from detfit.data.formats.draft import Draft
+from detfit.data.formats.names import SPLITS
+from detfit.data.formats.search import ImageSearch
+from detfit.data.formats.signatures import format_of, survey
+from detfit.data.formats.splits import Reading
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
 from detfit.errors import UserError
-from detfit.messages import listing
 
-SPLITS = ("train", "val", "test")
-_RECOGNISERS = {"coco": coco.recognise, "yolo": yolo.recognise, "voc": voc.recognise}
-_FORMAT_BY_SUFFIX = {".json": "coco", ".yaml": "yolo", ".yml": "yolo", ".names": "yolo"}
+_READERS: dict[str, Callable[[Path, str, Tree, Problems], Draft]] = {
+    "coco": lambda path, split, tree, problems: coco.read(path, problems),
+    "yolo": yolo.read,
+    "voc": voc.read,
+    "labelme": labelme.read,
+    "via": via.read,
+    "cvat": cvat.read,
+    "label_studio": label_studio.read,
+    "masks": instance_masks.read,
+    "csv": box_table.read,
+}
+# A dataset often keeps what it was converted from, or a table or masks made from it. The first rank found is read.
+_RANKS = (("coco", "yolo", "voc"), ("labelme", "via", "cvat", "label_studio"), ("csv",), ("masks",))
+_SUBSETS = {"cvat": cvat.subsets, "csv": box_table.subsets}  # formats in which one file can hold several splits
+_FORMAT_BY_SUFFIX = {".json": "coco", ".csv": "csv", ".tsv": "csv"}
 
 
 @dataclass(frozen=True)
@@ -25,11 +51,9 @@ class SplitFiles:
     images: Path | None = None
 
     def read(self, split: str, tree: Tree, problems: Problems) -> Draft:
-        if self.format == "coco":
-            return coco.read(self.annotations, problems)
-        if self.format == "yolo":
+        if self.format == "yolo":  # its labels are found from the images
             return yolo.read(self.annotations, split, tree, problems, self.images)
-        return voc.read(self.annotations, split, tree, problems)
+        return _READERS[self.format](self.annotations, split, tree, problems)
 
 
 def find_layout(source: Source, tree: Tree, problems: Problems) -> dict[str, SplitFiles]:
@@ -40,41 +64,83 @@ def find_layout(source: Source, tree: Tree, problems: Problems) -> dict[str, Spl
         annotations = _existing(tree.root, paths.annotations, split, "annotations")
         images = _existing(tree.root, paths.images, split, "images")
         if annotations:
-            by_name = "yolo" if annotations.name == "classes.txt" else _FORMAT_BY_SUFFIX.get(annotations.suffix.lower())
-            layout[split] = SplitFiles(source.format or by_name or "voc", annotations, images)
+            layout[split] = SplitFiles(source.format or _format_at(annotations), annotations, images)
         elif images and split in layout:
-            layout[split] = SplitFiles(layout[split].format, layout[split].annotations, images)
+            layout[split] = replace(layout[split], images=images)
         elif images:
             raise UserError(f"data.{split}.images is set, but that split has no labels. Set data.{split}.annotations.")
-    if not layout:
-        unread = listing(tree.with_suffix(".json", ".yaml", ".yml", ".xml"), 5)
-        raise UserError(
-            f"No {source.format or 'COCO, YOLO or Pascal VOC'} annotations were found under {tree.root}. Set data.root "
-            "to the folder that holds both images and annotations, or name the file with data.train.annotations."
-            + (f" These are empty or do not begin as such annotations do: {unread}." if unread else "")
-        )
     return {split: layout[split] for split in SPLITS if split in layout}
 
 
 def _recognise(source: Source, tree: Tree, problems: Problems) -> dict[str, SplitFiles]:
-    readings: list[dict[str, SplitFiles]] = []
-    for name, recognise in _RECOGNISERS.items():
-        for reading in recognise(tree, problems) if source.format in (None, name) else ():
-            open_splits = [split for split in reading if not getattr(source, split).annotations]
-            files = {split: SplitFiles(name, reading[split]) for split in open_splits}
-            if files not in readings:
-                readings.append(files)
+    files = survey(tree)
+    unread = {file: name for name, own in files.items() if name not in _READERS for file in own}
+    files |= {"yolo": yolo.find_class_lists(tree), "masks": instance_masks.find_masks(tree)}
+    present = [name for name in _READERS if files.get(name)]
+    if len(present) > 1 and "yolo" in present and not yolo.has_labels(tree):  # other tools keep a class list too
+        present.remove("yolo")
+    chosen = next(filter(None, ([name for name in rank if name in present] for rank in _RANKS)), [])
+    named = {split for split in SPLITS if getattr(source, split).annotations}
+    readings: list[tuple[str, Reading]] = []
+    for name in [source.format] if source.format else chosen:
+        for reading in _readings(name, files.get(name, []), tree, problems):
+            if (pair := (name, {split: reading[split] for split in reading if split not in named})) not in readings:
+                readings.append(pair)
     if len(readings) > 1:
-        options = "\n".join(f"  {_as_settings(reading, tree.root)}" for reading in readings[:10])
-        raise UserError(f"{tree.root} can be read in more than one way. Choose by adding one of these:\n{options}")
-    return readings[0] if readings else {}
+        raise advice.ambiguous(readings, _are_parts(readings, tree), tree)
+    if not readings:
+        if named:
+            return {}
+        raise advice.nothing_found(source.format, unread, present, tree)
+    name, reading = readings[0]
+    suspects = [file for file in unread if unread[file] or advice.looks_like_annotations(file, tree)]
+    problems.add_many("unread_file", len(suspects), (advice.cause(file, unread[file], tree) for file in suspects))
+    for other in present if not source.format else ():
+        problems.add_many("other_format", int(other != name), [f"data.format={other} for {files[other][0]}"])
+    return {split: SplitFiles(name, path) for split, path in reading.items()}
 
 
-def _as_settings(reading: dict[str, SplitFiles], root: Path) -> str:
-    settings = {f"data.format={files.format}": None for files in reading.values()}
-    for split, files in reading.items():
-        settings[f"data.{split}.annotations={os.path.relpath(files.annotations, root)}"] = None
-    return shlex.join(settings)
+def _readings(name: str, files: list[str], tree: Tree, problems: Problems) -> list[Reading]:
+    if name in ("yolo", "voc"):
+        return (yolo if name == "yolo" else voc).recognise(files, tree, problems)
+    if name in ("labelme", "masks"):
+        return splits.by_folder(files, tree)
+    if name in _SUBSETS and len(files) == 1:
+        path = tree.root / files[0]
+        if divided := splits.of_subsets(_SUBSETS[name](path)):
+            return [dict.fromkeys(divided.values(), path)]
+    return splits.by_file(files, tree, problems)
+
+
+def _are_parts(readings: list[tuple[str, Reading]], tree: Tree) -> bool:
+    """Whether no two readings train on the same image."""
+    seen: set[str] = set()
+    for name, reading in readings:
+        try:
+            draft = SplitFiles(name, reading["train"]).read("train", tree, Problems())
+        except (KeyError, UserError):
+            return False
+        found = ImageSearch(tree, "train", tree.place_of(draft.origin)).find([image.file for image in draft.images])
+        own = {file for file, _ in found if file}
+        if not own or own & seen:
+            return False
+        seen |= own
+    return True
+
+
+def _format_at(path: Path) -> str:
+    """Of a file or folder that the user named. For a damaged file it is the likeliest, whose reader names the damage."""
+    if path.is_dir():
+        tree = Tree(path)
+        found = survey(tree)
+        by_images = "masks" if tree.with_suffix(".png") and not tree.with_suffix(".xml") else "voc"
+        return next((name for name in ("voc", "labelme") if name in found), by_images)
+    if yolo.is_class_list(path.name):
+        return "yolo"
+    name = format_of(path)
+    if name and name not in _READERS:
+        raise UserError(f"{advice.cause(path.name, name, Tree(path.parent))}.")
+    return name or _FORMAT_BY_SUFFIX.get(path.suffix.lower(), "voc")
 
 
 def _existing(root: Path, written: str | None, split: str, key: str) -> Path | None:

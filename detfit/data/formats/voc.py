@@ -1,97 +1,95 @@
 """Pascal VOC: an XML file for each image, split by ImageSets/Main or by folder."""
 
+import math
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from detfit.data.formats.documents import read_head, read_lines, read_xml
-from detfit.data.formats.draft import Draft, DraftCategory, DraftImage, DraftObject, class_name, ids_from_files
-from detfit.data.formats.tree import Tree, folded, path_parts, split_named_in, stem_of
+from detfit.data.formats import splits
+from detfit.data.formats.documents import number_in, read_lines, read_xml
+from detfit.data.formats.draft import Draft
+from detfit.data.formats.names import image_stem, path_parts, shared_folders, split_named_in, stem_of
+from detfit.data.formats.shapes import Labelled, Shape, box_around, collect, rotated_box
+from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
 from detfit.errors import UserError
 
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
-
-def recognise(tree: Tree, problems: Problems) -> list[dict[str, Path]]:
+def recognise(files: Sequence[str], tree: Tree, problems: Problems) -> list[splits.Reading]:
     """Each split's annotations are a list from ImageSets/Main, or a folder of XML files."""
-    first_in_folder = {file.rpartition("/")[0]: file for file in reversed(tree.with_suffix(".xml"))}
-    heads = {name: read_head(tree.root / file) for name, file in first_in_folder.items()}
-    folders = [name for name, head in heads.items() if re.search(r"<annotation[\s>]", head)]
-    if not folders:
-        return []
-    lists: dict[Path, dict[str, Path]] = {}
-    for file in tree.with_suffix(".txt"):
-        if match := re.search(r"(?:^|/)imagesets/(?:main/)?(train|trainval|val|test)\.txt$", file.lower()):
-            lists.setdefault((tree.root / file).parent, {})[match[1]] = tree.root / file
-    for splits in lists.values():
-        if (both := splits.pop("trainval", None)) and not {"train", "val"} <= splits.keys():
-            splits.pop("val", None)
-            splits["train"] = both
-    if lists:
-        return list(lists.values())
-    by_split: dict[str, list[Path]] = {}
-    for folder in folders:
-        by_split.setdefault(split_named_in(folder) or "train", []).append(tree.root / folder)
-    return [{split: Path(os.path.commonpath(places)) for split, places in by_split.items()}]
+    lists: dict[Path, splits.Reading] = {}
+    for file in tree.with_suffix(".txt") if files else ():
+        # The lists of one class, such as cat_train.txt, have two words.
+        if match := re.search(r"(?:^|/)imagesets/(?:main/)?([a-z]+)\.txt$", file.lower()):
+            if split := "trainval" if match[1] == "trainval" else split_named_in(match[1]):
+                lists.setdefault((tree.root / file).parent, {}).setdefault(split, tree.root / file)
+    for reading in lists.values():
+        if (both := reading.pop("trainval", None)) and not {"train", "val"} <= reading.keys():
+            reading.pop("val", None)
+            reading["train"] = both
+    return list(lists.values()) or splits.by_folder(files, tree)
 
 
 def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
     """Corners are taken as written, with width = xmax - xmin, as labelling tools mean them."""
-    files = _listed(path, tree, problems) if not path.is_dir() else _in_folder(path, split)
-    draft = Draft(path)
-    categories: dict[str, int] = {}
-    for position, (image_id, file) in enumerate(
-        zip(ids_from_files([os.path.relpath(f, tree.root) for f in files]), files, strict=True)
-    ):
-        root = read_xml(file, problems)
-        # Files get renamed in pairs, and the <filename> inside goes stale.
-        written = (root.findtext("filename") or "").strip()
-        if folded(file.stem) in tree.images_by_stem and stem_of(written) != folded(file.stem):
-            written = ""
-        height, width = (_number(root, f"size/{side}", file, "<size>") for side in ("height", "width"))
-        beside = file.with_name(path_parts(written)[-1]) if path_parts(written) else None
-        known = beside if beside and os.path.isfile(beside) else None  # noqa: PTH113 (no raise on odd names)
-        draft.images.append(DraftImage(image_id, written or file.stem, height, width, known))
-        for number, element in enumerate(root.findall("object"), 1):
-            record = f"object {number}"
-            name = class_name(element.findtext("name") or "")
-            x1, y1, x2, y2 = (_number(element, f"bndbox/{tag}", file, record) for tag in _CORNERS)
-            if not name or x1 is None or y1 is None or x2 is None or y2 is None:
-                raise UserError(
-                    f"{file}, {record}: it needs a <name> and a <bndbox> with four corners. Complete or remove it."
-                )
-            box = (min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1))
-            draft.objects.append(DraftObject(record, position, categories.setdefault(name, len(categories)), box))
-    draft.categories = [DraftCategory(None, name) for name in categories]
-    return draft
-
-
-def _in_folder(folder: Path, split: str) -> list[Path]:
-    files = Tree(folder).with_suffix(".xml")
-    return [folder / file for file in files if split_named_in(file.rpartition("/")[0]) in (None, split)]
+    is_list = not path.is_dir() and path.suffix.lower() != ".xml"
+    files = _listed(path, tree, problems) if is_list else splits.in_folder(path, split, ".xml")
+    pairs = zip(files, splits.subfolders(files), strict=True)
+    draft = collect(path, (_image(file, subfolder, tree, problems) for file, subfolder in pairs), problems)
+    return replace(draft, minimal=False)
 
 
 def _listed(list_file: Path, tree: Tree, problems: Problems) -> list[Path]:
-    by_stem: dict[str, list[Path]] = {}
+    by_stem: dict[str, list[str]] = {}
     for file in tree.with_suffix(".xml"):
-        by_stem.setdefault(folded(Path(file).stem), []).append(tree.root / file)
+        by_stem.setdefault(image_stem(file), []).append(file)
+
+    def nearness(file: str, name: str) -> tuple[int, int]:
+        return shared_folders(file, name), len(os.path.commonpath([tree.root / file, list_file]))
+
     files = []
-    for name in dict.fromkeys(read_lines(list_file, problems)):
-        candidates = by_stem.get(stem_of("/".join(path_parts(name))))
-        if candidates:
-            files.append(max(candidates, key=lambda file: len(os.path.commonpath([file, list_file]))))
+    for name in read_lines(list_file, problems):
+        if candidates := by_stem.get(stem_of("/".join(path_parts(name)))):
+            files.append(tree.root / max(candidates, key=partial(nearness, name=name)))
         else:
             problems.add("missing_image", f"{name} (listed in {list_file.name}, but it has no XML file)")
-    return files
+    return list(dict.fromkeys(files))
 
 
-def _number(element: Element, path: str, file: Path, record: str) -> float | None:
-    text = (element.findtext(path) or "").strip()
-    # Three digits after a comma could be thousands or decimals.
-    decimal = text if re.search(r",\d{3}$", text) else text.replace(",", ".")
-    try:
-        return float(decimal) if text else None
-    except ValueError:
-        raise UserError(f"{file}, {record}: {path} is {text[:40]!r}. Write a plain number, such as 120.5.") from None
+def _image(file: Path, subfolder: str, tree: Tree, problems: Problems) -> Labelled:
+    root = read_xml(file, problems)
+    name, path = tree.described_image(file, (root.findtext("filename") or "").strip())
+    height, width = (number_in(root.findtext(f"size/{side}"), f"{file}: {side}") for side in ("height", "width"))
+    shapes = [_shape(element, f"object {n}", file) for n, element in enumerate(root.findall("object"), 1)]
+    return Labelled(name, shapes, height, width, path, subfolder, tree.relative(file))
+
+
+def _shape(element: Element, record: str, file: Path) -> Shape:
+    def numbers(*paths: str) -> list[float]:
+        found = [number_in(element.findtext(path), f"{file}, {record}: {path}") for path in paths]
+        return [number for number in found if number is not None]
+
+    box, degrees = None, sum(numbers("attributes/attribute[name='rotation']/value"))  # as CVAT writes it
+    if len(corners := numbers("bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")) == 4:
+        box = box_around(corners[::2], corners[1::2])
+    elif len(turned := numbers(*(f"robndbox/{tag}" for tag in ("cx", "cy", "w", "h", "angle")))) == 5:  # roLabelImg
+        x, y, width, height, radians = turned
+        box, degrees = (x - width / 2, y - height / 2, width, height), math.degrees(radians)
+    name, polygon = (element.findtext("name") or "").strip(), _polygon(element, f"{file}, {record}: polygon")
+    if not name or not (box or polygon):
+        raise UserError(f"{file}, {record}: it needs a <name> and a <bndbox> with four corners. Complete or remove it.")
+    return Shape(record, name, box and rotated_box(box, degrees), polygon or None, rotated=bool(box and degrees))
+
+
+def _polygon(element: Element, where: str) -> list[float]:
+    """Roboflow writes <x1>, <y1>, <x2>, and other tools a <pt> with <x> and <y> for each point."""
+    tags = element.findall("polygon//*")
+    xs, ys = ([number_in(tag.text, where) for tag in tags if re.fullmatch(rf"{axis}\d*", tag.tag)] for axis in "xy")
+    # Of any other form nothing is left, which the repairs count.
+    unknown = [math.nan] if any(text.strip() for tag in element.findall("polygon") for text in tag.itertext()) else []
+    return [math.nan if number is None else number for point in zip_longest(xs, ys) for number in point] or unknown

@@ -1,124 +1,79 @@
 """YOLO boxes and polygons: a text file for each image, with the classes in data.yaml or classes.txt."""
 
-import math
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from detfit.data.formats.documents import read_head, read_lines, read_text, read_yaml
-from detfit.data.formats.draft import (
-    NO_BOX,
-    Draft,
-    DraftCategory,
-    DraftImage,
-    DraftObject,
-    class_name,
-    ids_from_files,
-    packed,
-)
-from detfit.data.formats.tree import Tree, folded, path_parts, split_named_in, stem_of
+from detfit.data.formats.documents import read_head, read_lines, read_yaml
+from detfit.data.formats.draft import Draft, DraftCategory, DraftImage, class_name, ids_from_files
+from detfit.data.formats.names import folded, folder_of, image_stem, is_derived, path_parts, split_named_in, stem_of
+from detfit.data.formats.search import ImageSearch
+from detfit.data.formats.splits import Reading
+from detfit.data.formats.tree import Tree
+from detfit.data.formats.yolo_labels import NAME_FILES, LabelFiles
+from detfit.data.formats.yolo_rows import Row, read_rows, to_objects
+from detfit.data.images import SUFFIXES
 from detfit.data.problems import Problems
 from detfit.errors import UserError
 
-_NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
-_YAML_KEYS = {"train": ("train",), "val": ("val", "valid"), "test": ("test",)}
-_LARGEST_FRACTION = 2.0  # beyond this a coordinate is in pixels, not a box that overhangs the edge
+_YAML = (".yaml", ".yml")
+_YAML_KEYS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+_NAMES_KEY = re.compile(r"""(^|[\r{,])\s*["']?names["']?\s*:""", re.MULTILINE)
 
 
-def recognise(tree: Tree, problems: Problems) -> list[dict[str, Path]]:
-    """One reading for each class list in the tree. Every split of a reading has that file as its annotations."""
-    files = [tree.root / file for file in tree.with_suffix(".yaml", ".yml")]
-    names_key = re.compile(r"""(^|[\r{,])\s*["']?names["']?\s*:""", re.MULTILINE)
-    files = [file for file in files if names_key.search(read_head(file))]
-    files = files or [tree.root / file for file in tree.files if file.rpartition("/")[2] in _NAME_FILES][:1]
-    return [dict.fromkeys(_images_by_split(file, tree, problems) or ["train"], file) for file in files]
+def is_class_list(name: str) -> bool:
+    return name.lower() in NAME_FILES or name.lower().endswith((*_YAML, ".names"))
+
+
+def find_class_lists(tree: Tree) -> list[str]:
+    """Each YAML file with `names`, or else one plain list."""
+    files = [file for file in tree.with_suffix(*_YAML) if _NAMES_KEY.search(read_head(tree.root / file))]
+    files = [file for file in files if not is_derived(folder_of(file))] or files  # a training run keeps a copy
+    plain = [file for file in tree.files if file.rpartition("/")[2].lower() in NAME_FILES]
+    return files or (plain + tree.with_suffix(".names"))[:1]
+
+
+def has_labels(tree: Tree) -> bool:
+    return any(image_stem(file) in tree.images_by_stem for file in tree.with_suffix(".txt"))
+
+
+def recognise(class_lists: Sequence[str], tree: Tree, problems: Problems) -> list[Reading]:
+    """One reading for each class list. Every split of a reading has that file as its annotations."""
+    paths = [tree.root / file for file in class_lists]
+    return [dict.fromkeys(_images_by_split(path, tree, problems) or ["train"], path) for path in paths]
 
 
 def read(path: Path, split: str, tree: Tree, problems: Problems, images_folder: Path | None = None) -> Draft:
     """Read the split whose classes `path` lists."""
     document = _document(path, problems)
     names = _class_names(path, document)
-    draft = Draft(path, categories=[DraftCategory(*pair) for pair in names.items()], normalised=True)
+    draft = Draft(path, categories=[DraftCategory(*pair) for pair in names.items()], normalised=True, minimal=True)
     categories = {number: position for position, number in enumerate(names)}
     images = _images_in(images_folder) if images_folder else _images_by_split(path, tree, Problems()).get(split, [])
-    files = [os.path.relpath(image, tree.root) for image in images]
-    labels = _LabelFiles()
+    files = [tree.relative(image) for image in images]
+    labels, unlabelled = LabelFiles(tree), set()
+    rows: list[Row] = []
     for position, (image_id, file, image) in enumerate(zip(ids_from_files(files), files, images, strict=True)):
         draft.images.append(DraftImage(image_id, file, path=image))
-        label_file = labels.claim(image)
-        if label_file is None:
+        if label_file := labels.of_image(image):
+            rows += read_rows(label_file, position, categories, problems)
+        else:
             problems.add("missing_labels", file)
-            continue
-        for number, line in enumerate(read_text(label_file, problems).splitlines(), 1):
-            if fields := _fields(line):
-                fields = fields[:5] if "kpt_shape" in document else fields
-                draft.objects.append(_parse(fields, label_file, number, position, categories))
+            unlabelled.add(stem_of(file))
+    draft.objects = to_objects(rows, "kpt_shape" in document, problems)
     for orphan in labels.without_images():
-        problems.add("missing_image", f"{os.path.relpath(orphan, tree.root)} (labels without an image)")
+        problems.add("missing_image", f"{tree.relative(orphan)} (labels without an image)")
+    for folder, own_images in labels.misnamed.items():
+        problems.add("misnamed_labels", f"{folder} for {own_images}")
+    for folder, stems in labels.strays.items() if unlabelled else ():
+        problems.add_many("unused_labels", int(folder not in labels.misnamed and bool(stems & unlabelled)), [folder])
     return draft
 
 
-class _LabelFiles:
-    """Finds an image's labels in the `labels` folder that mirrors its `images` folder, or beside it."""
-
-    def __init__(self) -> None:
-        self._by_folder: dict[Path, dict[str, Path]] = {}
-
-    def claim(self, image: Path) -> Path | None:
-        if image.parent not in self._by_folder:
-            self._by_folder[image.parent] = self._list(image.parent)
-        return self._by_folder[image.parent].get(stem_of(image.name))
-
-    def without_images(self) -> list[Path]:
-        orphans = []
-        for folder, labels in self._by_folder.items():
-            stems = {stem_of(file.name) for file in folder.glob("*")}
-            apart = [file for stem, file in labels.items() if stem not in stems and file.parent != folder]
-            orphans += [file for file in apart if file.name not in _NAME_FILES]
-        return orphans
-
-    @staticmethod
-    def _list(image_folder: Path) -> dict[str, Path]:
-        folders = [image_folder]
-        parts = image_folder.parts
-        if places := [place for place, part in enumerate(parts) if part.lower() == "images"]:
-            folders += [Path(*parts[: places[-1]], name, *parts[places[-1] + 1 :]) for name in ("Labels", "labels")]
-        files = [file for folder in folders for file in sorted(folder.glob("*.[tT][xX][tT]"))]
-        return {folded(file.stem): file for file in files if not file.name.startswith(".")}
-
-
-def _fields(line: str) -> list[str]:
-    """Split at spaces or semicolons, where a comma is a decimal mark, or else at commas."""
-    line = line.partition("#")[0].strip(" \t,;\x1a\ufeff")
-    fields = line.replace(";", " ").replace(", ", " ").split()
-    return line.split(",") if len(fields) == 1 else [field.replace(",", ".") for field in fields]
-
-
-def _parse(fields: list[str], file: Path, line: int, image: int, categories: dict[int, int]) -> DraftObject:
-    def refuse(cause: str) -> UserError:
-        form = "`class x_centre y_centre width height` or `class x1 y1 x2 y2 x3 y3 ...`, as fractions of the image"
-        return UserError(f"{file}, line {line}: {cause}. Write {form}.")
-
-    try:
-        number, *values = map(float, fields)
-    except ValueError:
-        raise refuse(f"{' '.join(fields)[:60]!r} is not a row of numbers") from None
-    if number not in categories:
-        raise UserError(f"{file}, line {line}: class {fields[0]} is not in the class list. Add it or remove the line.")
-    if len(values) < 4 or len(values) % 2:
-        raise refuse(f"it has {len(fields)} numbers")
-    if any(math.isfinite(value) and abs(value) > _LARGEST_FRACTION for value in values):
-        raise refuse("its coordinates look like pixels")
-    record, category = f"line {line}", categories[int(number)]
-    if len(values) > 4:
-        return DraftObject(record, image, category, NO_BOX, [packed(values)])
-    x, y, width, height = values
-    return DraftObject(record, image, category, (x - width / 2, y - height / 2, width, height))
-
-
 def _document(path: Path, problems: Problems) -> dict[str, Any]:
-    if path.suffix.lower() not in (".yaml", ".yml"):
+    if path.suffix.lower() not in _YAML:
         return {"names": read_lines(path, problems)}
     document = read_yaml(path, problems)
     return document if isinstance(document, dict) else {}
@@ -153,9 +108,42 @@ def _images_by_split(path: Path, tree: Tree, problems: Problems) -> dict[str, li
             elif entry not in ("null", "~"):
                 problems.add("absent_split", f"{split}: {entry}")
     if not declared:
-        for image in tree.images:
-            by_split.setdefault(split_named_in(image.rpartition("/")[0]) or "train", []).append(tree.root / image)
-    return {split: list(dict.fromkeys(images)) for split, images in by_split.items() if images}
+        by_split = _by_darknet_lists(tree, problems) or _by_folders(tree)
+    # An empty training split stays, so that no other takes its place.
+    return {split: list(dict.fromkeys(images)) for split, images in by_split.items() if images or split == "train"}
+
+
+def _by_darknet_lists(tree: Tree, problems: Problems) -> dict[str, list[Path]]:
+    """The lists of images that obj.data names, or else those that are named after a split."""
+    lists: dict[str, Path] = {}
+    for settings in (tree.root / file for file in tree.with_suffix(".data")):
+        for key, entry in re.findall(r"(?m)^\s*(\w+)\s*=\s*(.*\S)", read_head(settings).replace("\r", "\n")):
+            if not (split := split_named_in(key)):
+                continue
+            if (place := _locate(entry, None, settings.parent, tree.root)) is None or place.is_dir():
+                problems.add("absent_split", f"{split}: {entry}")
+            elif place not in lists.values():
+                lists.setdefault(split, place)
+    for file in tree.with_suffix(".txt"):
+        split, path = split_named_in(file.rpartition("/")[2]), tree.root / file
+        if split and image_stem(file) not in tree.images_by_stem and path not in lists.values():
+            if Path("".join(read_head(path).strip().splitlines()[:1]).strip()).suffix.lower() in SUFFIXES:
+                lists.setdefault(split, path)
+    return {split: _listed(file, split, tree) for split, file in lists.items()} if "train" in lists else {}
+
+
+def _by_folders(tree: Tree) -> dict[str, list[Path]]:
+    """A folder without labels holds negatives, unless it has previews, copies or loose pictures."""
+    labels = LabelFiles(tree)
+    labelled = {folder_of(image) for image in tree.images if labels.of_image(tree.root / image)}
+    stems = {stem for folder in labelled for stem in tree.stems_by_folder[folder]}
+    copies = {folder for folder, own in tree.stems_by_folder.items() if own <= stems and not split_named_in(folder)}
+    others = (tree.derived_folders | copies | {""}) - labelled if labelled else set()
+    by_split: dict[str, list[Path]] = {}
+    for image in tree.images:
+        if folder_of(image) not in others:
+            by_split.setdefault(split_named_in(folder_of(image)) or "train", []).append(tree.root / image)
+    return by_split
 
 
 def _locate(entry: str, base: object, folder: Path, root: Path) -> Path | None:
@@ -180,5 +168,5 @@ def _images_in(folder: Path) -> list[Path]:
 
 def _listed(list_file: Path, split: str, tree: Tree) -> list[Path]:
     names = read_lines(list_file, Problems())
-    found = tree.find_images(names, split, near="")
+    found = ImageSearch(tree, split).find(names)
     return [tree.root / (file or name) for name, (file, _) in zip(names, found, strict=True)]

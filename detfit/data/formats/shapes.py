@@ -1,0 +1,152 @@
+"""The shapes that labelling tools draw, and the draft that they add up to."""
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from detfit.data.formats.draft import (
+    NO_BOX,
+    Draft,
+    DraftCategory,
+    DraftImage,
+    DraftObject,
+    DraftRle,
+    class_name,
+    ids_from_files,
+    packed,
+)
+from detfit.data.images import MAX_PIXELS
+from detfit.data.masks import polygon_rle, rle_pixels
+from detfit.data.problems import Problems
+from detfit.errors import UserError
+
+UNNAMED_CLASS = "object"
+
+_ELLIPSE_POINTS = 64  # the polygon then lacks 0.2% of the area
+_IGNORED_LABEL = "__ignore__"
+
+Point = tuple[float, float]
+
+
+class Bitmap(NamedTuple):
+    """The part of a mask that lies inside its box."""
+
+    left: int
+    top: int
+    pixels: np.ndarray
+
+
+class Shape(NamedTuple):
+    """It has a box, a mask or both. With neither it is of a `kind` that cannot be trained on, such as a point."""
+
+    record: str  # where a user finds it: "shape 3"
+    label: str
+    box: Sequence[float] | None = None  # x, y, width, height
+    polygon: Sequence[float] | None = None  # x, y, x, y, ...
+    bitmap: Bitmap | None = None
+    rle: DraftRle | None = None
+    kind: str = ""
+    group: object = None  # shapes of one image, label and group are the parts of one object
+    rotated: bool = False  # `box` encloses a rotated one
+
+
+class Labelled(NamedTuple):
+    """One image with its shapes. The other fields are those of `DraftImage`."""
+
+    file: str
+    shapes: Sequence[Shape]
+    height: float | None = None
+    width: float | None = None
+    path: Path | None = None
+    subfolder: str = ""
+    source: str = ""  # the file that gives the image its id, if that is not `file`
+
+
+def collect(origin: Path, images: Iterable[Labelled], problems: Problems) -> Draft:
+    """Joins the parts of each object, and counts the shapes that make none."""
+    draft, sources = Draft(origin, minimal=True), []
+    categories: dict[str, int] = {}
+    for position, image in enumerate(images):
+        draft.images.append(DraftImage(0, image.file, image.height, image.width, image.path, image.subfolder))
+        sources.append(image.source or image.file.replace("\\", "/"))
+        for parts in _grouped(image, problems):
+            category = categories.setdefault(parts[0].label, len(categories))
+            polygons = [part.polygon for part in parts if part.polygon is not None]
+            bitmaps = [part.bitmap for part in parts if part.bitmap]
+            rle = _painted(bitmaps, polygons, image) if bitmaps else parts[0].rle
+            outlines = [] if rle else [packed(polygon) for polygon in polygons]
+            box = _enclosing([part.box for part in parts if part.box])
+            draft.objects.append(DraftObject(parts[0].record, position, category, box, outlines, rle))
+    draft.images = [image._replace(id=own) for image, own in zip(draft.images, ids_from_files(sources), strict=True)]
+    draft.categories = [DraftCategory(None, name) for name in categories]
+    return draft
+
+
+def box_around(xs: Sequence[float], ys: Sequence[float]) -> tuple[float, float, float, float]:
+    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+
+
+def rotated_box(box: Sequence[float], degrees: float, pivot: Point | None = None) -> Sequence[float]:
+    """The upright box around one that is turned clockwise about `pivot`, or about its centre."""
+    if not degrees:
+        return box
+    x, y, width, height = box
+    corners = [(x, y), (x + width, y), (x + width, y + height), (x, y + height)]
+    return box_around(*_turned(np.array(corners), degrees, pivot or (x + width / 2, y + height / 2)).T.tolist())
+
+
+def ellipse(centre: Point, radii: Point, degrees: float = 0) -> list[float]:
+    angles = np.linspace(0, 2 * math.pi, _ELLIPSE_POINTS, endpoint=False)
+    return _turned(np.c_[np.cos(angles), np.sin(angles)] * radii + centre, degrees, centre).ravel().tolist()
+
+
+def encoded(pixels: np.ndarray) -> DraftRle:
+    return DraftRle(coco_mask.encode(np.asfortranarray(pixels, np.uint8))["counts"].decode(), pixels.shape)
+
+
+def _turned(points: np.ndarray, degrees: float, pivot: Point) -> np.ndarray:
+    with np.errstate(all="ignore"):  # the repairs count what is not finite
+        cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+        return ((points - pivot) @ [[cos, sin], [-sin, cos]] + pivot).round(9)  # so that a right angle is exact
+
+
+def _grouped(image: Labelled, problems: Problems) -> Iterable[list[Shape]]:
+    groups: dict[object, list[Shape]] = {}
+    for number, shape in enumerate(image.shapes):
+        label, where = class_name(shape.label), f"{image.file}, {shape.record}"
+        if all(part is None for part in (shape.box, shape.polygon, shape.bitmap, shape.rle)):
+            problems.add("unsupported_shape", f"{where} ({shape.kind})")
+        elif label in ("", _IGNORED_LABEL):
+            problems.add("ignored_shape" if label else "unlabelled_shape", where)
+        else:
+            problems.add_many("rotated_box", int(shape.rotated), [where])
+            key = number if shape.group is None else (label, shape.group)
+            groups.setdefault(key, []).append(shape._replace(label=label))
+    return groups.values()
+
+
+def _enclosing(boxes: Sequence[Sequence[float]]) -> Sequence[float]:
+    if len(boxes) < 2:
+        return boxes[0] if boxes else NO_BOX
+    corners = [corner for x, y, width, height in boxes for corner in ((x, y), (x + width, y + height))]
+    return box_around(*zip(*corners, strict=True))
+
+
+def _painted(bitmaps: Sequence[Bitmap], polygons: Sequence[Sequence[float]], image: Labelled) -> DraftRle:
+    if not (image.height and image.width and min(image.height, image.width) >= 1):
+        raise UserError(f"{image.source or image.file} has a mask, but no width and height. Export it again.")
+    if not image.height * image.width <= MAX_PIXELS:
+        raise UserError(f"{image.source or image.file} is declared as over {MAX_PIXELS:,} pixels. Correct its size.")
+    size = round(image.height), round(image.width)
+    canvas = np.zeros(size, bool)
+    for left, top, pixels in bitmaps:
+        inside = pixels[max(0, -top) :, max(0, -left) :]
+        window = canvas[max(0, top) :, max(0, left) :][: inside.shape[0], : inside.shape[1]]
+        window |= inside[: window.shape[0], : window.shape[1]]
+    # The rasteriser walks along every edge, so a wild point is brought near.
+    parts = [np.nan_to_num(part).clip(-max(size), 2 * max(size)).tolist() for part in polygons if len(part) >= 6]
+    return encoded(canvas | rle_pixels(polygon_rle(parts, size)) if parts else canvas)

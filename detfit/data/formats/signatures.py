@@ -1,0 +1,67 @@
+"""Telling a file's format from how it begins."""
+
+import re
+from pathlib import Path
+
+from detfit.data.formats import box_table
+from detfit.data.formats.documents import read_head
+from detfit.data.formats.names import folder_of, image_stem
+from detfit.data.formats.tree import Tree
+
+# For each extension, the first format whose patterns all occur. Those in capitals have no reader, and are only named.
+_SIGNATURES = {
+    ".json": [
+        ("coco", r"\A\s*\{", r'"images"\s*:\s*\['),
+        ("labelme", r"\A\s*\{", r'"shapes"\s*:\s*\[', r'"(points|imagePath|imageData)"'),
+        ("via", r"\A\s*\{", r'"_via_(settings|img_metadata)"|"(shape|file)_attributes"'),
+        ("label_studio", r'"result"\s*:\s*\[|"original_width"', r'"(data|image|value)"\s*:'),
+        ("Datumaro", r'"items"\s*:\s*\[|"label"\s*:\s*\{\s*"labels"'),
+        ("Supervisely", r'"classTitle"'),
+        ("CreateML", r"\A\s*\[", r'"coordinates"\s*:\s*\{'),
+        ("GeoJSON", r'"FeatureCollection"'),
+        ("VIA 3", r'"vid_list"'),
+        ("COCO results", r"\A\s*\[", r'"image_id"', r'"score"'),
+        ("coco", r"\A\s*\{", r'"annotations"\s*:\s*\['),
+        # Categories alone are Label Studio's notes.json, unless they are so many that the images come later.
+        ("coco", r"\A\s*\{", r'"categories"\s*:\s*\[', r"(?s)\A.{16000}"),
+    ],
+    ".xml": [
+        ("voc", r"<annotation[\s>]"),
+        ("CVAT for video", r"<annotations[\s>]", r"<track\s"),
+        ("cvat", r"<annotations[\s>]"),
+    ],
+}
+_BY_SUFFIX = {
+    ".tfrecord": "TFRecord", ".record": "TFRecord", ".jsonl": "JSON Lines", ".ndjson": "JSON Lines",
+    ".manifest": "JSON Lines", ".geojson": "GeoJSON", ".shp": "Shapefile", ".parquet": "Parquet", ".mat": "MATLAB",
+    ".xlsx": "Excel", ".xls": "Excel",
+}  # fmt: skip
+_OTHER_COCO_TASKS = re.compile(r"(^|/)(captions|person_keypoints|image_info|stuff|panoptic)_[^/]*$")
+
+SUFFIXES = (*_SIGNATURES, *box_table.SUFFIXES, *_BY_SUFFIX)
+
+
+def format_of(path: Path) -> str | None:
+    suffix = path.suffix.lower()
+    if suffix in box_table.SUFFIXES:
+        return "csv" if box_table.is_table(read_head(path)) else None
+    if suffix in _SIGNATURES:
+        head = read_head(path)
+        return next((name for name, *marks in _SIGNATURES[suffix] if all(re.search(m, head) for m in marks)), None)
+    return _BY_SUFFIX.get(suffix)
+
+
+def survey(tree: Tree) -> dict[str | None, list[str]]:
+    """The tree's possible annotation files by format. Of a folder with a file for each image, only one is opened."""
+    by_format: dict[str | None, list[str]] = {}
+    of_folder: dict[tuple[str, str], str] = {}
+    for file in tree.with_suffix(*SUFFIXES):
+        if _OTHER_COCO_TASKS.search(file):
+            continue
+        place = folder_of(file), file.rpartition(".")[2]
+        known = of_folder.get(place) if image_stem(file) in tree.images_by_stem else None
+        name = known or format_of(tree.root / file)
+        if name in ("voc", "labelme"):
+            of_folder[place] = name
+        by_format.setdefault(name, []).append(file)
+    return by_format

@@ -1,0 +1,54 @@
+"""Which annotation files belong to which split."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from detfit.data.formats.names import folder_of, split_named_in
+from detfit.data.formats.tree import Tree
+from detfit.data.problems import Problems
+
+Reading = dict[str, Path]  # one way to read a dataset: each split's annotations
+
+
+def by_file(files: Sequence[str], tree: Tree, problems: Problems) -> list[Reading]:
+    """Every plausible assignment of files that each describe a whole split."""
+    by_split: dict[str | None, list[Path]] = {}
+    for file in files:
+        by_split.setdefault(split_named_in(file), []).append(tree.root / file)
+    unnamed = by_split.pop(None, [])
+    if "train" in by_split:
+        problems.add_many("unused_file", len(unnamed), map(str, unnamed))
+    elif unnamed:
+        by_split["train"] = unnamed
+    most = max(map(len, by_split.values()), default=0)
+    return [{str(split): paths[min(i, len(paths) - 1)] for split, paths in by_split.items()} for i in range(most)]
+
+
+def by_folder(files: Sequence[str], tree: Tree) -> list[Reading]:
+    """The folder that holds each split, for formats with a file for each image."""
+    by_split: dict[str, list[Path]] = {}
+    for folder in dict.fromkeys(map(folder_of, files)):
+        by_split.setdefault(split_named_in(folder) or "train", []).append(tree.root / folder)
+    return [{split: Path(os.path.commonpath(places)) for split, places in by_split.items()}] if files else []
+
+
+def in_folder(folder: Path, split: str, suffix: str) -> list[Path]:
+    """The files of a folder that `by_folder` chose, less those in the subfolders of other splits."""
+    if not folder.is_dir():
+        return [folder]
+    files = Tree(folder).with_suffix(suffix)
+    return [folder / file for file in files if split_named_in(folder_of(file)) in (None, split)]
+
+
+def subfolders(files: Sequence[Path]) -> list[str]:
+    """Each file's folder, from the point where their paths part."""
+    folders = [str(file.parent) for file in files]
+    shared = len(os.path.commonpath(list(set(folders)) or [""]))
+    return [folder[shared:].lstrip("/") for folder in folders]
+
+
+def of_subsets(subsets: Iterable[str]) -> dict[str, str]:
+    """The split of each subset that one file names. It is empty if the file does not divide its images."""
+    splits = {subset: split_named_in(subset) or "train" for subset in subsets}
+    return splits if len(set(splits.values())) > 1 else {}
