@@ -57,13 +57,16 @@ MESSAGES = {
     "parent_category": "unused parent categories were dropped",
     "placeholder_class": "classes stand for the background and have no objects, and were dropped",
     "unnamed_class": 'annotation sets name no class, so their objects are called "object"',
-    "guessed_class": "files have several region attributes, and one was taken for the class. To choose, call it `class`",
+    "guessed_class": "files have several region attributes, of which one was taken for the class. To choose one, "
+    "call it `class`",
     "merged_category": "categories share a name with another, and were merged",
     "mostly_crowd": "objects are marked iscrowd=1 and are not trained on. If they are ordinary masks, as CVAT "
     "writes them, set data.crowd_as_objects=true",
     "absent_split": "declared splits do not exist, and were left out",
     "unused_file": "annotation files belong to no split, and were not read. Add them with data.val.annotations, "
     "data.test.annotations or data.sources",
+    "other_class_list": "class lists differ from the one that was read. If each is for its own images, give their "
+    "folders in data.sources",
     "unread_file": "files look like annotations, but were not read",
     "other_format": "other formats were found too, and were not read. To choose one, set",
     "legacy_encoding": "files are not Unicode, so their encoding was guessed. If names look wrong, save as UTF-8",

@@ -10,6 +10,7 @@ from detfit.errors import UserError
 from detfit.messages import listing, logger
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\dA-Z_]*|\d+")
+_JOINED_SIDE = re.compile(r"^(left|right)(?=[a-z]{3})|(?<=[a-z]{3})(left|right)$")
 _MIRRORED = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
@@ -18,13 +19,17 @@ def find_sides(classes: Sequence[str]) -> tuple[list[tuple[str, str]], list[str]
     words = [tuple(word.lower() for word in _WORD.findall(name)) for name in classes]
     pairs, lone = [], []
     for name, own in zip(classes, words, strict=True):
-        mirrored = tuple(_MIRRORED.get(word, word) for word in own)
+        mirrored = tuple(map(_mirrored, own))
         # Letters alone, as in an alphabet, are no sides.
         if mirrored != own and own not in (("l",), ("r",)) and words.count(mirrored) == words.count(own) == 1:
             pairs += [(name, classes[words.index(mirrored)])] * (own < mirrored)
         elif len({"left", "right"} & set(own)) == 1:
             lone.append(name)
     return pairs, lone
+
+
+def _mirrored(word: str) -> str:
+    return _MIRRORED.get(word) or _JOINED_SIDE.sub(lambda side: _MIRRORED[side[0]], word)  # as in `lefthand`
 
 
 def flipped_labels(classes: Sequence[str], config: Augment) -> np.ndarray:

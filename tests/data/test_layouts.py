@@ -92,7 +92,7 @@ def test_two_readings_are_both_listed_and_either_remedy_works(tmp_path, second):
 
 def test_a_file_that_was_not_recognised_is_named(tmp_path):
     write_text(tmp_path / "export.json", "")
-    with pytest.raises(UserError, match=r"are empty or do not begin as such annotations do: export\.json"):
+    with pytest.raises(UserError, match=r"export\.json is empty"):
         load(tmp_path)
 
 
@@ -103,9 +103,7 @@ def test_explicit_paths_override_the_guess(tmp_path):
     assert files(dataset) == {"train": ["train/1.jpg"], "val": ["extra/pictures/1.jpg"]}
 
 
-@pytest.mark.parametrize(
-    ("root", "complaint"), [("nowhere", "does not exist"), (".", "No COCO, YOLO or Pascal VOC annotations")]
-)
+@pytest.mark.parametrize(("root", "complaint"), [("nowhere", "does not exist"), (".", "No annotations were found")])
 def test_no_dataset(root, complaint):
     with pytest.raises(UserError, match=complaint):
         load(root)
@@ -266,6 +264,7 @@ def test_choosing_classes_keeps_the_other_images_as_negatives(shapes):
         (["left_hand", "right_hand"], [], True),
         (["TurnLeft"], [], True),
         (["turn_l", "turn_r"], [], True),
+        (["lefthand", "righthand"], [], True),
         (["copyright", "size_l", "left_right_lane"], [], False),
         (["left_hand", "right_hand"], ["augment.flip=0"], False),
         (["left_hand", "right_hand"], ["augment.flip_pairs=[[left_hand,right_hand]]"], False),

@@ -2,10 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from detfit.data.dataset import source_image
+from detfit.errors import UserError
 from harness import TINY, checkpoint, run
+from tests.data.exports import mask_of
 from tests.helpers import load
 
 # Images and instances of each split, less crowd regions and boxes without area.
@@ -17,11 +20,16 @@ COUNTS = {
     "fruits_labelme2coco": {"train": (18, 165)},
     "road_signs_yolo": {"train": (22, 31), "val": (22, 27)},
     "bad_boxes_cvat": {"train": (6, 29)},
+    "car_damage_via": {"train": (62, 152), "val": (8, 12)},
+    "street_cvat_xml": {"train": (12, 125)},
+    "voc_labelme": {"train": (3, 12)},
 }
 
 
-WITHOUT_MASKS = ("bccd_voc", "road_signs_yolo")
-LONG = ("balloon", "bccd_voc", "nanoparticles_roboflow")
+WITHOUT_MASKS = ("bccd_voc", "road_signs_yolo", "street_cvat_xml")
+LONG = ("balloon", "bccd_voc", "nanoparticles_roboflow", "car_damage_via", "street_cvat_xml", "voc_labelme")
+# The reported faults that are named and left to the user.
+ONLY_NAMED = ("coco_two_files_one_split", "voc_images_without_xml")
 
 
 @pytest.mark.parametrize("name", COUNTS)
@@ -37,6 +45,27 @@ def test_trains_from_its_root_alone(real_data, tmp_path, name):
     masks = f"model.masks={name not in WITHOUT_MASKS}"
     run("train", *TINY, masks, f"data.root={real_data / name}", "epochs=1", "run_dir=run")
     assert "val/bbox_ap" in checkpoint(tmp_path / "run")["detfit"]["state"]["last_validation"]
+
+
+def test_reported_faults_in_annotations_are_read_rightly_or_named(real_data):
+    cases = json.loads((real_data / "reported/expected.json").read_text())
+    cases = {name: expected for name, expected in cases.items() if "contrast" not in expected}
+    assert len(cases) >= 16
+    for name, expected in cases.items():
+        if name in ONLY_NAMED:
+            try:
+                said = load(real_data / "reported" / name).problems.lines()
+            except UserError as error:
+                said = [str(error)]
+            assert expected["or_says"] in "".join(said), name
+            continue
+        dataset = load(real_data / "reported" / name)
+        train, rows = dataset.splits["train"], dataset.splits["train"].object_rows(0)
+        assert {key: [len(s), s.counts()["instances"]] for key, s in dataset.splits.items()} == expected["splits"], name
+        assert list(dataset.classes) == expected.get("classes", ["thing"]), name
+        np.testing.assert_allclose(train.objects.boxes[rows], expected["boxes"], err_msg=name)
+        pixels = [mask_of(train, row).sum() for row in rows]
+        assert pixels == pytest.approx(expected.get("mask_pixels", [0]), rel=0.02), name
 
 
 def test_no_source_image_lands_on_both_sides_of_the_holdout(real_data):

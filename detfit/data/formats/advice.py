@@ -52,8 +52,8 @@ def nothing_found(wanted: str | None, unread: Mapping[str, str | None], others: 
     causes = [cause(file, unread[file], tree) for file in likeliest[:5]] + list(_hints(tree))
     causes += [f"It has {name} annotations; set data.format={name}" for name in others]
     return UserError(
-        f"No {f'{wanted} ' if wanted else ''}annotations were found under {tree.root}. Set data.root to the folder that "
-        "holds both images and annotations, or name the file with data.train.annotations."
+        f"No {f'{wanted} ' if wanted else ''}annotations were found under {tree.root}. Set data.root to the folder "
+        "that holds both images and annotations, or name the file with data.train.annotations."
         + "".join(f"\n  {line}." for line in causes)
     )
 

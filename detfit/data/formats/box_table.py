@@ -31,11 +31,12 @@ _TITLES = {
     "ycentre": "ycenter ycentre centery centrey cy yc",
     "width": "bboxwidth boxwidth bboxw w width",
     "height": "bboxheight boxheight bboxh h height",
+    "bbox": "bbox",  # "[x, y, width, height]" in one cell
     "split": "split subset set",
 }
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_BOX_FORMS = (_CORNERS, ("xmin", "ymin", "width", "height"), ("xcentre", "ycentre", "width", "height"))
-_RETINANET_ROW = re.compile(r"(?i)[^,]+\.[a-z]{3,4}(, *[\d.]+){4}, *[^\d,][^,]*")  # it has no header
+_BOX_FORMS = (_CORNERS, ("xmin", "ymin", "width", "height"), ("xcentre", "ycentre", "width", "height"), ("bbox",))
+_RETINANET_ROW = re.compile(r"(?i)[^,]+\.[a-z]{3,4}((, *[\d.]+){4}, *[^\d,][^,]*|,{5})")  # it has no header
 _MOST_TITLE_LINES = 20
 
 
@@ -62,7 +63,10 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
     for line, row, form in rows:
         if split_of.get(row.get("split", ""), split) != split:
             continue
-        numbers = [number_in(row[column], f"{path}, line {line}: {column}") for column in form]
+        cells = [(column, row[column]) for column in form]
+        if "bbox" in form:
+            cells = [("bbox", cell) for cell in re.findall(r"[^\s,;()\[\]]+", row["bbox"])]
+        numbers = [number_in(cell, f"{path}, line {line}: {column}") for column, cell in cells]
         given = [number for number in numbers if number is not None]
         if not row["file"] or len(given) not in (0, 4):
             raise UserError(f"{path}, line {line}: it needs a file name and four numbers. Complete or remove it.")

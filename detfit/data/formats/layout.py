@@ -129,7 +129,7 @@ def _are_parts(readings: list[tuple[str, Reading]], tree: Tree) -> bool:
 
 
 def _format_at(path: Path) -> str:
-    """Of a file or folder that the user named. For a damaged file it is the likeliest, whose reader names the damage."""
+    """Of a file or folder that the user named. A damaged file gets the likeliest reader, which names the damage."""
     if path.is_dir():
         tree = Tree(path)
         found = survey(tree)

@@ -1,5 +1,6 @@
 """Finding the image that a name in the annotations means."""
 
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from urllib.parse import quote, unquote, unquote_plus
@@ -33,7 +34,7 @@ class ImageSearch:
     def __init__(
         self, tree: Tree, split: str, near: str = "", annotated: Collection[str] = SPLITS, masks: Collection[str] = ()
     ) -> None:
-        self._tree, self._files = tree, set(tree.files)
+        self._tree, self._near, self._files = tree, near, set(tree.files)
         folders = tree.stems_by_folder.keys() - masks
         self._files -= {file for file in tree.images if folder_of(file) in masks} if masks else set()
         self._folder_names = {name for folder in folders for name in folded(folder).split("/")}
@@ -88,9 +89,15 @@ class ImageSearch:
                 return best[0], "exact" if f"/{best[0]}".endswith(f"/{written}") else "relocated"
         return None, "not found"
 
-    def _likeness(self, file: str, name: str) -> tuple[int, bool, bool, bool]:
-        folder, same_name = folder_of(file), folded(path_parts(file)[-1]) == folded(path_parts(name)[-1])
-        return shared_folders(file, name), folder in self._own, same_name, not _IMAGE_WORDS.isdisjoint(words(folder))
+    def _likeness(self, file: str, name: str) -> tuple[int, ...]:
+        folder = folder_of(file)
+        return (
+            shared_folders(file, name),
+            folder in self._own,
+            folded(path_parts(file)[-1]) == folded(path_parts(name)[-1]),
+            not _IMAGE_WORDS.isdisjoint(words(folder)),
+            len(os.path.commonpath([folder, self._near])),
+        )
 
 
 def _spellings(written: str) -> Iterator[str]:

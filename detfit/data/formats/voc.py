@@ -25,9 +25,9 @@ def recognise(files: Sequence[str], tree: Tree, problems: Problems) -> list[spli
     lists: dict[Path, splits.Reading] = {}
     for file in tree.with_suffix(".txt") if files else ():
         # The lists of one class, such as cat_train.txt, have two words.
-        if match := re.search(r"(?:^|/)imagesets/(?:main/)?([a-z]+)\.txt$", file.lower()):
-            if split := "trainval" if match[1] == "trainval" else split_named_in(match[1]):
-                lists.setdefault((tree.root / file).parent, {}).setdefault(split, tree.root / file)
+        match = re.search(r"(?:^|/)imagesets/(?:main/)?([a-z]+)\.txt$", file.lower())
+        if match and (split := "trainval" if match[1] == "trainval" else split_named_in(match[1])):
+            lists.setdefault((tree.root / file).parent, {}).setdefault(split, tree.root / file)
     for reading in lists.values():
         if (both := reading.pop("trainval", None)) and not {"train", "val"} <= reading.keys():
             reading.pop("val", None)

@@ -31,8 +31,7 @@ def find_class_lists(tree: Tree) -> list[str]:
     """Each YAML file with `names`, or else one plain list."""
     files = [file for file in tree.with_suffix(*_YAML) if _NAMES_KEY.search(read_head(tree.root / file))]
     files = [file for file in files if not is_derived(folder_of(file))] or files  # a training run keeps a copy
-    plain = [file for file in tree.files if file.rpartition("/")[2].lower() in NAME_FILES]
-    return files or (plain + tree.with_suffix(".names"))[:1]
+    return files or _plain_lists(tree)[:1]
 
 
 def has_labels(tree: Tree) -> bool:
@@ -42,6 +41,12 @@ def has_labels(tree: Tree) -> bool:
 def recognise(class_lists: Sequence[str], tree: Tree, problems: Problems) -> list[Reading]:
     """One reading for each class list. Every split of a reading has that file as its annotations."""
     paths = [tree.root / file for file in class_lists]
+    if paths and paths[0].suffix.lower() not in _YAML:
+        lists = {file: read_lines(tree.root / file, Problems()) for file in _plain_lists(tree)}
+        differing = [file for file, names in lists.items() if names != lists[class_lists[0]][: len(names)]]
+        problems.add_many(
+            "other_class_list", len(differing), (f"{file}, unlike {class_lists[0]}" for file in differing)
+        )
     return [dict.fromkeys(_images_by_split(path, tree, problems) or ["train"], path) for path in paths]
 
 
@@ -70,6 +75,10 @@ def read(path: Path, split: str, tree: Tree, problems: Problems, images_folder: 
     for folder, stems in labels.strays.items() if unlabelled else ():
         problems.add_many("unused_labels", int(folder not in labels.misnamed and bool(stems & unlabelled)), [folder])
     return draft
+
+
+def _plain_lists(tree: Tree) -> list[str]:
+    return [file for file in tree.files if file.rpartition("/")[2].lower() in NAME_FILES] or tree.with_suffix(".names")
 
 
 def _document(path: Path, problems: Problems) -> dict[str, Any]:
@@ -114,22 +123,29 @@ def _images_by_split(path: Path, tree: Tree, problems: Problems) -> dict[str, li
 
 
 def _by_darknet_lists(tree: Tree, problems: Problems) -> dict[str, list[Path]]:
-    """The lists of images that obj.data names, or else those that are named after a split."""
-    lists: dict[str, Path] = {}
+    """The lists of images that obj.data names, and those that are named after a split."""
+    lists: dict[Path, str] = {}
     for settings in (tree.root / file for file in tree.with_suffix(".data")):
-        for key, entry in re.findall(r"(?m)^\s*(\w+)\s*=\s*(.*\S)", read_head(settings).replace("\r", "\n")):
+        entries = re.findall(r"(?m)^\s*(\w+)\s*=\s*(.*\S)", read_head(settings).replace("\r", "\n"))
+        for key, entry in sorted(entries, key=lambda pair: split_named_in(pair[0]) != "train"):
             if not (split := split_named_in(key)):
                 continue
-            if (place := _locate(entry, None, settings.parent, tree.root)) is None or place.is_dir():
+            if (place := _locate(entry, None, settings.parent, tree.root)) and place.is_file():
+                lists.setdefault(place, split)  # one list for both is only for training
+            else:
                 problems.add("absent_split", f"{split}: {entry}")
-            elif place not in lists.values():
-                lists.setdefault(split, place)
     for file in tree.with_suffix(".txt"):
-        split, path = split_named_in(file.rpartition("/")[2]), tree.root / file
-        if split and image_stem(file) not in tree.images_by_stem and path not in lists.values():
-            if Path("".join(read_head(path).strip().splitlines()[:1]).strip()).suffix.lower() in SUFFIXES:
-                lists.setdefault(split, path)
-    return {split: _listed(file, split, tree) for split, file in lists.items()} if "train" in lists else {}
+        split = split_named_in(file.rpartition("/")[2])
+        if split and image_stem(file) not in tree.images_by_stem and _lists_images(tree.root / file):
+            lists.setdefault(tree.root / file, split)
+    by_split: dict[str, list[Path]] = {}
+    for path, split in lists.items():
+        by_split.setdefault(split, []).extend(_listed(path, split, tree, tree.place_of(path)))
+    return by_split if "train" in by_split else {}
+
+
+def _lists_images(path: Path) -> bool:
+    return any(Path(line.strip()).suffix.lower() in SUFFIXES for line in read_head(path).strip().splitlines()[:1])
 
 
 def _by_folders(tree: Tree) -> dict[str, list[Path]]:
@@ -166,7 +182,7 @@ def _images_in(folder: Path) -> list[Path]:
     return [folder / image for image in Tree(folder).images]
 
 
-def _listed(list_file: Path, split: str, tree: Tree) -> list[Path]:
+def _listed(list_file: Path, split: str, tree: Tree, near: str = "") -> list[Path]:
     names = read_lines(list_file, Problems())
-    found = ImageSearch(tree, split).find(names)
+    found = ImageSearch(tree, split, near).find(names)
     return [tree.root / (file or name) for name, (file, _) in zip(names, found, strict=True)]
