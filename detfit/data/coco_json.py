@@ -1,9 +1,10 @@
 """The edge between positions and labels inside, and COCO JSON with the user's ids outside."""
 
+import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Self
 
 import msgspec
 from pycocotools import mask as coco_mask
@@ -27,12 +28,33 @@ class _Result(msgspec.Struct):
     segmentation: Segmentation = None
 
 
-def truth_rows(split: Split, masks: bool) -> list[Row]:
-    """Every object and crowd region, with positions and labels for ids."""
+class JsonList:
+    """Writes a list item by item, so that it is never in memory. The bytes are those of `json.dumps`."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._separator = file, b""
+
+    def __enter__(self) -> Self:
+        self._file.write(b"[")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.write(b"]")
+
+    def add(self, item: object) -> None:
+        self._file.write(self._separator + json.dumps(item, allow_nan=False).encode())
+        self._separator = b", "
+
+
+def truth_rows(split: Split, masks: bool, part: slice = slice(None)) -> list[Row]:
+    """Every object and crowd region, or a `part` of them, with positions and labels for ids."""
     objects = split.objects
     columns = (objects.images, objects.labels, objects.boxes, objects.areas, objects.crowd)
     rows = []
-    for row, (image, label, box, area, crowd) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+    numbers = range(len(objects.images))[part]
+    for row, image, label, box, area, crowd in zip(
+        numbers, *(column[part].tolist() for column in columns), strict=True
+    ):
         rows.append({"image_id": image, "category_id": label, "bbox": box, "area": area, "iscrowd": int(crowd)})
         if masks:
             rows[-1]["segmentation"] = segmentation(objects, row, split.size(image))

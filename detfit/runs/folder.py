@@ -1,6 +1,7 @@
 """The folder that a command writes to, and the lock that keeps a second one out."""
 
 import os
+import shutil
 import socket
 import time
 import uuid
@@ -13,13 +14,14 @@ import filelock
 import yaml
 
 from detfit.config.schema import Config
-from detfit.errors import UserError
+from detfit.errors import DetfitError, UserError
 from detfit.messages import command_line, logger
 from detfit.runs.records import METRICS
 from detfit.storage import OUTPUT_MARKER, PARTIAL_SUFFIX, atomic_write, make_folder
 
 CONFIG = "config.yaml"
 FINDINGS = ".findings.json"  # of the best validation, for the report
+_STAGING = f"{OUTPUT_MARKER}.staging"
 _LOCK_WAIT_SECONDS = 2  # the processes of a killed job take a moment to go
 
 
@@ -45,16 +47,42 @@ def output_folder(run_dir: str | None, command: str, files: Sequence[str]) -> It
         yield folder
 
 
+def require_empty(folder: Path, key: str) -> None:
+    """The folder that the setting `key` names may hold the lock, and what a kill left of `staged`."""
+    if folder.is_file() or any(not entry.name.startswith(OUTPUT_MARKER) for entry in folder.glob("*")):
+        raise UserError(f"{folder} exists, and nothing in it is overwritten. Set {key} to a new or empty folder.")
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def staged(folder: Path) -> Iterator[Path]:
+    """A hidden place in a locked folder. What is written there appears in the folder only once all of it is whole.
+
+    An entry that the folder has already is kept.
+    """
+    staging = folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)  # left by a kill
+    staging.mkdir()
+    try:
+        yield staging
+        for entry in sorted(staging.iterdir()):
+            if not (folder / entry.name).exists():
+                entry.rename(folder / entry.name)
+    except OSError as error:
+        raise DetfitError(f"Cannot write to {folder}: {error}. Mend that, and run the command again.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def locked(folder: Path, key: str = "run_dir") -> Iterator[None]:
     """Hold the folder. The kernel releases the lock when the process dies, so it cannot go stale."""
-    make_folder(folder, "run_dir")
+    make_folder(folder, key)
     with ExitStack() as held:
         try:
             held.enter_context(filelock.FileLock(folder / f"{OUTPUT_MARKER}.lock", _LOCK_WAIT_SECONDS))
         except filelock.Timeout:
             holder = lock_holder(folder).partition("\n")[0]
-            raise UserError(f"{folder} is in use by another run ({holder}). Stop it, or use another run_dir.") from None
+            raise UserError(f"{folder} is in use by another run ({holder}). Stop it, or use another {key}.") from None
         except (OSError, NotImplementedError) as error:
             logger.warning(f"{folder} cannot be locked ({error}). Take care that no second run writes to it.")
         with atomic_write(folder / OUTPUT_MARKER) as file:

@@ -1,0 +1,51 @@
+"""`detfit convert`: the dataset as it was read and repaired, written as COCO, YOLO or LabelMe."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from detfit.config.compose import Request
+from detfit.data.coco_json import truth_rows
+from detfit.data.index import Split
+from detfit.data.intake import announce, load_dataset
+from detfit.data.writers.dataset import WRITERS, write_dataset
+from detfit.data.writers.records import Categories, LabelledImage
+from detfit.errors import UserError
+from detfit.messages import logger, progress_bar
+from detfit.runs.folder import locked, require_empty, staged
+
+
+def run(request: Request) -> None:
+    config = request.config
+    if config.to is None or config.output is None:
+        raise UserError(f"convert needs to={'|'.join(WRITERS)}, and output=DIR, a new or empty folder.")
+    output = Path(config.output)
+    require_empty(output, "output")
+    dataset = load_dataset(config.data, with_validation=False)
+    for name, split in dataset.splits.items():
+        if any(name in source.datasets for source in split.sources):
+            raise UserError(
+                f"The {name} split comes from a dataset object, and convert copies image files. Set data.root to a "
+                "folder of images and annotations."
+            )
+    announce(dataset)
+    splits = {name: _labelled_images(split, name) for name, split in dataset.splits.items()}
+    with locked(output, "output"), staged(output) as folder:
+        require_empty(output, "output")  # another convert may have filled it meanwhile
+        categories = Categories(list(dataset.classes), dataset.category_ids)
+        write_dataset(folder, config.to, splits, categories, dataset.apply_exif)
+    logger.info(f"Wrote {output}.")
+
+
+def _labelled_images(split: Split, name: str) -> Iterator[LabelledImage]:
+    """Images keep their ids if those are distinct numbers, and are otherwise counted from 1."""
+    own_ids = [split.image_id(position) for position in range(len(split))]
+    ids = [own for own in dict.fromkeys(own_ids) if isinstance(own, int)]
+    starts = np.searchsorted(split.objects.images, range(len(split) + 1))
+    with progress_bar(name, len(split), "image") as bar:
+        for position, image_id in enumerate(ids if len(ids) == len(split) else range(1, len(split) + 1)):
+            rows = truth_rows(split, masks=True, part=slice(*starts[position : position + 2]))
+            file = split.images.files.string(position)
+            yield LabelledImage(image_id, file, split.path(position), split.size(position), rows)
+            bar.update()

@@ -1,0 +1,64 @@
+"""Copying a split's images into one flat folder, which is the layout that every tool imports."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
+from pathlib import Path, PurePosixPath
+
+from PIL import ExifTags, Image
+
+from detfit.data.formats.tree import folded, path_parts
+from detfit.data.images import UnreadableImageError, decode, read_size
+from detfit.data.problems import Problems
+from detfit.data.writers.records import LabelledImage
+
+_RENAMED = "images share a name with another, and their copies were renamed"
+_REDRAWN = "images are turned or scaled against their labels, and were saved anew as they were labelled"
+_UNREADABLE = "images cannot be read, and were left out"
+_JPEG_QUALITY = 95
+_LONGEST_STEM = 200
+
+
+def copy_images(
+    images: Iterable[LabelledImage], folder: Path, apply_exif: bool, changes: Problems
+) -> Iterator[LabelledImage]:
+    """Yields each image once it is in `folder`, under the name that it has there."""
+    folder.mkdir(parents=True)
+    taken: set[str] = set()
+    for image in images:
+        stem = _free_stem(image.file, taken)
+        try:
+            name = _copy(image, folder, stem, apply_exif, changes)
+        except UnreadableImageError as error:
+            changes.add(_UNREADABLE, f"{image.file} ({error})")
+            continue
+        taken.add(folded(stem))
+        if stem != PurePosixPath(image.file).stem:
+            changes.add(_RENAMED, f"{image.file} -> {name}")
+        yield image._replace(file=name)
+
+
+def _free_stem(file: str, taken: set[str]) -> str:
+    """Stems have to differ, since they name the label files, and by more than case, which some systems ignore."""
+    path = PurePosixPath(file)
+    with_folders = "_".join([*path_parts(str(path.parent)), path.stem])[-_LONGEST_STEM:]
+    stems = chain([path.stem, with_folders], (f"{with_folders}_{number}" for number in count(2)))
+    return next(stem for stem in stems if folded(stem) not in taken)
+
+
+def _copy(image: LabelledImage, folder: Path, stem: str, apply_exif: bool, changes: Problems) -> str:
+    """Byte for byte, wherever a tool that obeys EXIF then sees the frame of the labels."""
+    pixels, suffix = image.pixels, PurePosixPath(image.file).suffix
+    if isinstance(pixels, Path):
+        if read_size(pixels) == image.size and (apply_exif or not _has_orientation(pixels)):
+            return Path(shutil.copyfile(pixels, folder / f"{stem}{suffix}")).name
+        pixels = decode(pixels, image.size, apply_exif).resize(image.size[::-1])
+        changes.add(_REDRAWN, image.file)
+    name = stem + (suffix if suffix.lower() in (".jpg", ".jpeg") else ".png")
+    pixels.save(folder / name, quality=_JPEG_QUALITY)
+    return name
+
+
+def _has_orientation(path: Path) -> bool:
+    with Image.open(path) as image:
+        return image.getexif().get(ExifTags.Base.Orientation, 1) != 1
