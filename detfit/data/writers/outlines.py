@@ -55,6 +55,11 @@ def join(rings: Sequence[Ring]) -> Ring:
     return reduce(_bridge, rings)
 
 
+def shared_area(rings: Sequence[Ring]) -> float:
+    shapes = shapely.make_valid([shapely.Polygon(ring) for ring in rings])
+    return shapely.area(shapes).sum() - shapely.union_all(shapes).area
+
+
 def _bridge(ring: Ring, other: Ring) -> Ring:
     tree = shapely.STRtree(shapely.points(other))
     pairs, distances = tree.query_nearest(shapely.points(ring), return_distance=True)

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-import shapely
 import yaml
 
 from detfit.data.masks import polygon_rle
 from detfit.data.problems import Problems
-from detfit.data.writers.outlines import Ring, join
+from detfit.data.writers.outlines import Ring, join, shared_area
 from detfit.data.writers.records import Categories, LabelledImage, Splits
 from detfit.data.writers.shapes import outlined_objects, rings_of
 
@@ -36,13 +35,13 @@ def _labels(image: LabelledImage, changes: Problems) -> str:
     sides, lines = np.array(image.size[::-1]), []
     objects = list(outlined_objects(image, changes))
     for row, rings in objects:
-        if points := _within(rings, image, changes):
-            numbers = join(points).clip(0, sides)
+        if parts := _fit_to_join(rings, image, changes):
+            numbers = join(parts).clip(0, sides)
         else:
             x, y, width, height = row["bbox"]
             corners = np.clip([(x, y), (x + width, y + height)], 0, sides)
             numbers = np.array([corners.mean(axis=0), corners[1] - corners[0]])
-        if len(points) > 1:
+        if len(parts) > 1:
             changes.add(_PARTS, image.file)
         lines.append(" ".join([str(row["category_id"]), *(f"{value:.7f}" for value in (numbers / sides).flat)]) + "\n")
     if len({bool(rings) for _, rings in objects}) > 1:
@@ -50,9 +49,9 @@ def _labels(image: LabelledImage, changes: Problems) -> str:
     return "".join(lines)
 
 
-def _within(rings: list[Ring], image: LabelledImage, changes: Problems) -> list[Ring]:
+def _fit_to_join(rings: list[Ring], image: LabelledImage, changes: Problems) -> list[Ring]:
     """Trace anew what leaves the image, which YOLO forbids, or overlaps, which in one polygon would cancel out."""
     outside = any(np.abs(ring - ring.clip(0, image.size[::-1])).max() > _OVERHANG_PIXELS for ring in rings)
-    if outside or (len(rings) > 1 and not shapely.MultiPolygon(map(shapely.Polygon, rings)).is_valid):
+    if outside or (len(rings) > 1 and shared_area(rings) >= 1):
         return rings_of(polygon_rle([ring.ravel().tolist() for ring in rings], image.size), image, changes)
     return rings
