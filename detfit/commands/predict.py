@@ -1,93 +1,81 @@
-"""`detfit predict`: COCO results and pictures for an image, a folder or a glob."""
+"""`detfit predict`: COCO results, pictures and pre-labels for images or videos."""
 
-import glob
-import os
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-import torch
-from PIL import Image
-
 from detfit.config.compose import Request
-from detfit.data.formats.draft import ids_from_files
-from detfit.data.formats.tree import Tree
-from detfit.data.images import SUFFIXES, UnreadableImageError, decode
+from detfit.distributed import collectives
+from detfit.distributed.external import run_as_rank
+from detfit.distributed.launch import launch
+from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
-from detfit.inference.predictor import Prediction, Predictor
+from detfit.inference.bulk import PICTURES, PredictJob, chunk_size, describe, predict_share
+from detfit.inference.results import IMAGES, PREDICTIONS, PRELABELS, UNCERTAIN, write_results
+from detfit.inference.sources import find_source
 from detfit.inference.stored import open_model
-from detfit.messages import logger, progress_bar
-from detfit.runs.folder import output_folder
-from detfit.storage import write_json
+from detfit.messages import logger
+from detfit.models.precision import limit_kernel_caches
+from detfit.runs.folder import output_folder, require_shared, staged
+from detfit.runs.journal import JOURNAL, Journal
+from detfit.training.setup.joining import require_same_request
 
-_BATCHES_AT_A_TIME = 4  # more to choose from gives more images of one shape
+_OUTPUTS = (PREDICTIONS, IMAGES, UNCERTAIN, PICTURES, PRELABELS, JOURNAL)
 
 
 def run(request: Request) -> None:
-    root, files = _find_images(request.config.source)
-    stored = open_model(request, "predict")
-    config, gpus = stored.config, find_topology(stored.config.trainer).gpus
-    predictor = Predictor(stored, torch.device("cuda", gpus[0]) if gpus else torch.device("cpu"))
-    ids = ids_from_files(files)
-    ids = ids if all(isinstance(image_id, int) for image_id in ids) else list(range(1, len(files) + 1))
-    results, images = [], []
-    at_a_time = 1 if config.tiles.size else _BATCHES_AT_A_TIME * config.micro_batch_size
+    limit_kernel_caches()
+    topology = find_topology(request.config.trainer)
+    with ExitStack() as held:
+        if topology.launcher is None:
+            job = _plan(request, held)
+            launch(partial(predict_share, job), topology, job.model.config.guards.hang_seconds)
+        else:
+            job = run_as_rank(partial(_join_and_predict, request, held), topology, request.config.guards.hang_seconds)
+        if topology.launcher is None or topology.launcher.rank == 0:
+            _finish(job)
 
-    def read(file: str) -> Image.Image | None:
-        try:
-            return decode(root / file, apply_exif=config.data.exif == "apply")
-        except UnreadableImageError as error:
-            logger.warning(f"Skipping {root / file}, which cannot be read: {error}")
-            return None
 
-    with (
-        output_folder(config.run_dir, "predict", ("predictions.json", "images.json", "pictures")) as folder,
-        progress_bar("predict", len(files), "image") as bar,
-        ThreadPoolExecutor(4) as pool,
-    ):
-        for start in range(0, len(files), at_a_time):
-            chunk = files[start : start + at_a_time]
-            readable = {n: image for n, image in enumerate(pool.map(read, chunk), start) if image is not None}
-            predictions = predictor.predict(list(readable.values()))
-            list(pool.map(_save_picture, predictions, (folder / "pictures" / files[n] for n in readable)))
-            for n, prediction in zip(readable, predictions, strict=True):
-                results += prediction.to_coco(ids[n])
-                width, height = prediction.image.size
-                images.append({"id": ids[n], "file_name": files[n], "width": width, "height": height})
-            bar.update(len(chunk))
-        if not images:
-            raise UserError(f"None of the {len(files)} images in {config.source} can be read. The reasons are above.")
-        classes = zip(stored.spec.category_ids, predictor.classes, strict=True)
-        categories = [{"id": category_id, "name": name} for category_id, name in classes]
-        write_json(folder / "predictions.json", results, indent=None)
-        write_json(folder / "images.json", {"images": images, "categories": categories})
+def _join_and_predict(request: Request, held: ExitStack, context: RankContext, _: object) -> PredictJob:
+    require_same_request(request)
+    with context.activity.during("set-up", long_call=True):
+        planned = _plan(request, held) if context.rank == 0 else None
+    job: PredictJob = collectives.broadcast(planned)
+    require_shared(job.folder, context.activity)
+    predict_share(job, context)
+    return job
+
+
+def _plan(request: Request, held: ExitStack) -> PredictJob:
+    """`held` keeps the folder locked."""
+    model = open_model(request, "predict")
+    config = model.config
+    run_dir = Path(config.run_dir) if config.run_dir else None
+    source = find_source(config.source, config.data.exif == "apply", leave_out=run_dir and run_dir / PICTURES)
+    goes_on = run_dir is not None and Journal.is_in(run_dir)
+    folder = held.enter_context(output_folder(config.run_dir, "predict", () if goes_on else _OUTPUTS))
+    journal = Journal.open(folder, describe(model, source), chunk_size(config))
+    if goes_on:
+        logger.info(f"Going on with the unfinished job in {folder}.")
+    return PredictJob(model, source, folder, journal)
+
+
+def _finish(job: PredictJob) -> None:
+    config = job.model.config
+    with staged(job.folder) as staging:
+        totals = write_results(job, staging)
+        if not totals.readable:
+            job.journal.remove()
+            raise UserError(
+                f"None of the {totals.images} images in {config.source} can be read. The reasons are above."
+            )
+    job.journal.remove()
+    outputs = {"Results": PREDICTIONS, "Least sure first": UNCERTAIN, "Pictures": PICTURES, "Pre-labels": PRELABELS}
     logger.info(
-        f"{len(results)} detections in {len(images)} of {len(files)} images, at threshold={predictor.threshold:.3f}.\n"
-        f"Results: {folder / 'predictions.json'}\nPictures: {folder / 'pictures'}"
+        f"{totals.detections} detections in {totals.readable} of {totals.images} images, "
+        f"at threshold={job.model.threshold:.3f}."
     )
-
-
-def _find_images(source: str | None) -> tuple[Path, list[str]]:
-    """A folder, and the images relative to it."""
-    if source is None:
-        raise UserError("predict needs images. Add source=FILE, source=DIR or 'source=DIR/*.jpg'.")
-    path = Path(source)
-    if path.is_file():
-        return path.parent, [path.name]
-    if path.is_dir():
-        root, files = path, Tree(path).images
-    else:
-        matches = sorted(file for file in glob.glob(source, recursive=True) if Path(file).suffix.lower() in SUFFIXES)  # noqa: PTH207
-        root = Path(os.path.commonpath([Path(file).parent for file in matches] or [Path("/")]))
-        files = [os.path.relpath(file, root) for file in matches]
-    if not files:
-        raise UserError(
-            f"source={source} has no images. Give an image, a folder of images, or a pattern that matches some."
-        )
-    return root, files
-
-
-def _save_picture(prediction: Prediction, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # a.png becomes a.png.jpg, which cannot collide with a.jpg.
-    prediction.draw().save(path if path.suffix.lower() in (".jpg", ".jpeg") else f"{path}.jpg", "JPEG", quality=90)
+    for title, name in outputs.items():
+        if (job.folder / name).exists():
+            logger.info(f"{title}: {job.folder / name}")

@@ -37,8 +37,12 @@ COMMANDS = {
     "check": Command("check", ("data.root=DIR [output=FILE.json]",), ("run_dir", "output")),
     "predict": Command(
         "predict",
-        ("checkpoint=CKPT source=FILE_OR_DIR_OR_GLOB run_dir=OUT",),
+        (
+            "checkpoint=CKPT source=FILE_OR_DIR_OR_GLOB run_dir=OUT [trainer.devices=4] [pictures=false]",
+            "... to=coco|yolo|labelme",
+        ),
         ("run_dir", "checkpoint", "source", "threshold", "to", "pictures"),
+        has_ranks=True,
     ),
     "convert": Command("convert", ("data.root=DIR to=coco|yolo|labelme output=OUT",), ("to", "output")),
     "export": Command("export", ("checkpoint=CKPT output=MODEL.onnx",), ("checkpoint", "output")),

@@ -9,17 +9,14 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from detfit.data.batches import InferenceBatches
 from detfit.data.drawing import draw, shapes_of_rows
 from detfit.data.images import UnreadableImageError, decode, to_rgb
 from detfit.data.masks import rle_pixels
-from detfit.distributed.machine import require_working_driver
 from detfit.errors import UserError
-from detfit.inference.detect import RowCollector, detect
+from detfit.inference.runner import Runner
 from detfit.inference.stored import StoredModel
 from detfit.messages import listing
-from detfit.models.build import ModelSpec, resize_for
-from detfit.models.precision import resolve_precision
+from detfit.models.build import ModelSpec
 from detfit.structures import Row
 
 ImageLike = str | Path | Image.Image | np.ndarray
@@ -84,28 +81,14 @@ class Predictor:
 
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         self.classes, self.threshold = stored.spec.classes, stored.threshold
-        self._config, self._spec, self._device = stored.config, stored.spec, device
-        if device.type == "cuda":
-            require_working_driver()
-        self._model = stored.build().to(device)
-        self._resize = resize_for(stored.config, stored.spec, self._model.pad_multiple)
-        self._precision = resolve_precision(stored.config, device.type == "cuda")
+        self._config, self._spec = stored.config, stored.spec
+        self._runner = Runner(stored, device, stored.config.micro_batch_size)
 
     def predict(self, images: ImageLike | Sequence[ImageLike], threshold: float | None = None) -> list[Prediction]:
         """A prediction for each image, in a list also for a single one."""
         single = isinstance(images, str | Path | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4)
         pictures = [self._picture(image) for image in ([images] if single else images)]  # type: ignore[union-attr]
-        least = self.threshold if threshold is None else threshold
-        sizes = [(picture.height, picture.width) for picture in pictures]
-        tiles, at_once = self._config.tiles, self._config.micro_batch_size
-        batches = InferenceBatches(sizes, pictures.__getitem__, self._resize, at_once, tiles=tiles)
-        # A piece under the threshold can belong to an object that is over it.
-        collector, early_least = RowCollector(tiles.overlap), None if tiles.size else least
-        found: dict[int, list[Row]] = {}
-        for number in range(len(batches)):
-            item = batches[number]
-            found |= collector.add(item, detect(self._model, item, self._precision, self._device, early_least))
-        ranked = [_surest(found[n], least) for n in range(len(pictures))]
+        ranked = self._runner.rows(pictures, self.threshold if threshold is None else threshold)
         return [Prediction(*pair, self._spec, self._config.model.masks) for pair in zip(pictures, ranked, strict=True)]
 
     def _picture(self, image: object) -> Image.Image:
@@ -126,7 +109,3 @@ class Predictor:
         raise UserError(
             f"Cannot predict on {what}. Give a path, a PIL image, or (H, W, 3) RGB of uint8 or of floats in 0..1."
         )
-
-
-def _surest(rows: list[Row], least: float) -> list[Row]:
-    return sorted((row for row in rows if row["score"] >= np.float32(least)), key=lambda row: -row["score"])

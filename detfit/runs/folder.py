@@ -14,8 +14,10 @@ import filelock
 import yaml
 
 from detfit.config.schema import Config
+from detfit.distributed import collectives
+from detfit.distributed.activity import Activity
 from detfit.errors import DetfitError, UserError
-from detfit.messages import command_line, logger
+from detfit.messages import command_line, listing, logger
 from detfit.runs.records import METRICS
 from detfit.storage import OUTPUT_MARKER, PARTIAL_SUFFIX, atomic_write, make_folder
 
@@ -23,6 +25,7 @@ CONFIG = "config.yaml"
 FINDINGS = ".findings.json"  # of the best validation, for the report
 _STAGING = f"{OUTPUT_MARKER}.staging"
 _LOCK_WAIT_SECONDS = 2  # the processes of a killed job take a moment to go
+_FILE_SYSTEM_LAG_SECONDS = 5
 
 
 def new_folder(name: str) -> Path:
@@ -98,6 +101,21 @@ def lock_holder(folder: Path) -> str:
     with suppress(OSError):
         return (folder / OUTPUT_MARKER).read_text()
     return ""
+
+
+def require_shared(folder: Path, activity: Activity) -> None:
+    """All ranks call this, once rank 0 has locked the folder."""
+    holder = collectives.broadcast(lock_holder(folder))
+    deadline = time.monotonic() + _FILE_SYSTEM_LAG_SECONDS
+    while lock_holder(folder) != holder and time.monotonic() < deadline:
+        activity.enter("set-up: looking for run_dir")
+        time.sleep(0.2)
+    sees = collectives.all_gather(lock_holder(folder) == holder)
+    if not all(sees):
+        raise UserError(
+            f"Rank {listing(rank for rank, seen in enumerate(sees) if not seen)} cannot see what rank 0 wrote to "
+            f"{folder}. Put run_dir on a file system that all nodes share."
+        )
 
 
 def write_config(folder: Path, config: Config) -> None:

@@ -1,0 +1,167 @@
+"""`predict` on any number of ranks: each takes every N-th chunk of the source, and writes its records to the journal.
+
+A chunk is the same images in the same batches on any rank count, and nothing is kept of it once it is written.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain, count, islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from detfit.config.checking import flatten
+from detfit.config.schema import Config, Kind
+from detfit.data.drawing import draw, shapes_of_rows
+from detfit.data.images import UnreadableImageError
+from detfit.distributed import collectives
+from detfit.distributed.rank import RankContext
+from detfit.errors import DetfitError, StoppedError
+from detfit.inference.runner import Runner, surest
+from detfit.inference.sources import ImageFiles, Item, Source
+from detfit.inference.stored import StoredModel
+from detfit.messages import progress_bar
+from detfit.models.precision import configure_kernels
+from detfit.runs.journal import Journal, Record
+from detfit.structures import Row
+
+PICTURES = "pictures"
+
+_CHUNK_IMAGES = 16
+_FILE_THREADS = 4
+_LEAST_DOUBTFUL = 0.5  # of the threshold: a detection under it leaves no doubt
+
+_Chunk = tuple[int, list[Item]]
+
+
+@dataclass(frozen=True)
+class PredictJob:
+    model: StoredModel
+    source: Source
+    folder: Path
+    journal: Journal
+
+
+def chunk_size(config: Config) -> int:
+    """Images that need tiles are large, and fill batches by themselves."""
+    return 1 if config.tiles.size else max(_CHUNK_IMAGES, config.micro_batch_size)
+
+
+def describe(model: StoredModel, source: Source) -> dict[str, Any]:
+    """What a job has to share with the one that it finishes. Its files may have moved."""
+    config, weights, files = model.config, hashlib.sha256(), hashlib.sha256()
+    for tensor in model.weights.values():
+        weights.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    for file in source.files:
+        path = source.root / file
+        files.update(ascii((file, path.exists() and path.stat().st_size)).encode())
+    recipe = {key: value for key, value in flatten(config.plain()).items() if config.kind_of(key) is Kind.RECIPE}
+    own = {"threshold": model.threshold, "pictures": config.pictures}
+    return {"checkpoint": weights.hexdigest(), "source": files.hexdigest()} | own | recipe
+
+
+def predict_share(job: PredictJob, context: RankContext) -> None:
+    """Returns once the journal is complete. The ranks meet only then."""
+    activity, runner = context.activity, _runner(job.model, context)
+    chunks = _own_chunks(job, context)
+    with ThreadPoolExecutor(_FILE_THREADS) as pool:
+        # Each chunk is decoded while the model works on the one before.
+        decoding = ((number, items, pool.map(_read, items)) for number, items in chunks)
+        for (number, items, images), _ in pairwise(chain[Any](decoding, [None])):
+            if activity.stop_signal:
+                break
+            activity.enter("prediction", long_call=context.device.type == "cpu")
+            try:
+                job.journal.write(number, _predict_chunk(job, runner, items, list(images), pool.map))
+            except OSError as error:
+                raise DetfitError(
+                    f"Cannot write to {job.folder}: {error}. Mend that, and run the command again."
+                ) from error
+    if stop_signal := max(collectives.all_gather(activity.stop_signal)):
+        raise StoppedError(
+            f"Stopped by a signal. To go on, run the command again with run_dir={job.folder}", stop_signal
+        )
+
+
+def uncertainty(scores: Iterable[float], threshold: float) -> float:
+    """How near an image's most doubtful detection is to the threshold: 1 on it, and 0 at a half of it or at 1."""
+    least = _LEAST_DOUBTFUL * threshold
+    nearness = [
+        (score - least) / (threshold - least) if score < threshold else (1 - score) / (1 - threshold or 1)
+        for score in scores
+    ]
+    return round(max([0.0, *nearness]), 4)
+
+
+def annotated(image: Image.Image, rows: list[Row], classes: list[str]) -> Image.Image:
+    return draw(image, shapes_of_rows(rows, (image.height, image.width)), classes)
+
+
+def _runner(model: StoredModel, context: RankContext) -> Runner:
+    """On a CPU, threads that share a pass change its rounding. So each thread gets a pass of its own."""
+    threads, on_cpu = torch.get_num_threads(), context.device.type == "cpu"
+    torch.set_num_threads(1)  # on a GPU too, where the CPU still resizes
+    configure_kernels(model.config.exact)
+    with context.activity.during("set-up", long_call=True):
+        if on_cpu:
+            return Runner(model, context.device, batch_size=1, threads=min(threads, _CHUNK_IMAGES))
+        return Runner(model, context.device, model.config.micro_batch_size)
+
+
+def _own_chunks(job: PredictJob, context: RankContext) -> Iterator[_Chunk]:
+    """The ranks advance side by side, so the first one's place in the source stands for the job's progress."""
+    items = iter(job.source)
+    with progress_bar("predict", job.source.count(), "image", shown=context.rank == 0) as bar:
+        for number in count():
+            context.activity.enter("loading")
+            if context.activity.stop_signal or not (chunk := list(islice(items, job.journal.chunk_size))):
+                return
+            if number % context.topology.ranks == context.rank and not job.journal.has(number):
+                yield number, chunk
+            bar.update(len(chunk))
+
+
+def _read(item: Item) -> Image.Image | str:
+    """Or why it cannot be read."""
+    try:
+        return item.read()
+    except UnreadableImageError as error:
+        return str(error)
+
+
+def _predict_chunk(
+    job: PredictJob, runner: Runner, items: list[Item], images: list[Image.Image | str], each: Callable[..., Iterator]
+) -> list[Record]:
+    """A record has the `image`'s entry, and either its `rows` and `uncertainty` or why it is `unreadable`."""
+    threshold = job.model.threshold
+    found = iter(runner.rows([image for image in images if not isinstance(image, str)], _LEAST_DOUBTFUL * threshold))
+    records: list[Record] = []
+    for item, image in zip(items, images, strict=True):
+        if isinstance(image, str):
+            records.append({"image": item.entry, "unreadable": image})
+            continue
+        rows = next(found)
+        records.append(
+            {
+                "image": item.entry | {"width": image.width, "height": image.height},
+                "rows": surest(rows, threshold),
+                "uncertainty": uncertainty((row["score"] for row in rows), threshold),
+            }
+        )
+    if job.model.config.pictures and isinstance(job.source, ImageFiles):
+        list(each(_save_picture, [job] * len(records), records, images))
+    return records
+
+
+def _save_picture(job: PredictJob, record: Record, image: Image.Image | str) -> None:
+    if isinstance(image, str):
+        return
+    path = job.folder / PICTURES / record["image"]["file_name"]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # a.png becomes a.png.jpg, which cannot collide with a.jpg.
+    name = path if path.suffix.lower() in (".jpg", ".jpeg") else f"{path}.jpg"
+    annotated(image, record["rows"], job.model.spec.classes).save(name, "JPEG", quality=90)

@@ -1,0 +1,88 @@
+"""What `predict` works through: image files or the frames of videos, always in the same order."""
+
+import glob
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from detfit.data.formats.draft import ids_from_files
+from detfit.data.formats.tree import Tree
+from detfit.data.images import SUFFIXES, decode
+from detfit.errors import UserError
+from detfit.inference import video
+from detfit.messages import listing, logger
+
+
+class Item(NamedTuple):
+    entry: dict[str, Any]  # its record in images.json, still without its size
+    read: Callable[[], Image.Image]  # raises `UnreadableImageError`
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    root: Path
+    files: list[str]
+    apply_exif: bool
+
+    def count(self) -> int:
+        return len(self.files)
+
+    def __iter__(self) -> Iterator[Item]:
+        ids = ids_from_files(self.files)
+        numbers = ids if all(isinstance(own, int) for own in ids) else range(1, len(ids) + 1)
+        del ids
+        for image_id, file in zip(numbers, self.files, strict=True):
+            read = partial(decode, self.root / file, apply_exif=self.apply_exif)
+            yield Item({"id": image_id, "file_name": file}, read)
+
+
+@dataclass(frozen=True)
+class VideoFiles:
+    root: Path
+    files: list[str]
+
+    def __post_init__(self) -> None:
+        video.pyav()  # for its error
+
+    def count(self) -> int:
+        """Only an estimate, from the headers."""
+        return sum(video.declared_frames(self.root / file) for file in self.files)
+
+    def __iter__(self) -> Iterator[Item]:
+        frames = ((file, frame) for file in self.files for frame in video.frames(self.root / file))
+        for image_id, (file, frame) in enumerate(frames, 1):
+            yield Item({"id": image_id, "file_name": file, "frame": frame.number, "seconds": frame.seconds}, frame.read)
+
+
+Source = ImageFiles | VideoFiles
+
+
+def find_source(source: str | None, apply_exif: bool, leave_out: Path | None = None) -> Source:
+    """The images of a file, folder or pattern, or its videos if it has no images. Nothing under `leave_out` counts."""
+    if source is None:
+        raise UserError("predict needs images. Add source=FILE, source=DIR or 'source=DIR/*.jpg'.")
+    path = Path(source)
+    if path.is_file():
+        is_video = path.suffix.lower() in video.SUFFIXES
+        return VideoFiles(path.parent, [path.name]) if is_video else ImageFiles(path.parent, [path.name], apply_exif)
+    if path.is_dir():
+        found = [os.path.join(path, file) for file in Tree(path).files]  # noqa: PTH118
+    else:
+        found = sorted(glob.glob(source, recursive=True))  # noqa: PTH207
+    found = [file for file in found if not (leave_out and file.startswith(f"{leave_out}/"))]
+    images, videos = ([f for f in found if f.lower().endswith(tuple(kind))] for kind in (SUFFIXES, video.SUFFIXES))
+    if not images and not videos:
+        raise UserError(
+            f"source={source} has no images or videos. Give one, a folder of them, or a pattern that matches some."
+        )
+    if images and videos:
+        logger.warning(f"Videos among images are left out: {listing(videos, 3)}. Give them alone, as 'source=*.mp4'.")
+    chosen = images or videos
+    root = path if path.is_dir() else Path(os.path.commonpath({file.rpartition("/")[0] or "/" for file in chosen}))
+    files = [os.path.relpath(file, root) for file in chosen]
+    return ImageFiles(root, files, apply_exif) if images else VideoFiles(root, files)
