@@ -32,7 +32,6 @@ def run(request: Request) -> None:
     announce(dataset)
     splits = {name: _labelled_images(split, name) for name, split in dataset.splits.items()}
     with locked(output, "output"), staged(output) as folder:
-        require_empty(output, "output")  # another convert may have filled it meanwhile
         categories = Categories(list(dataset.classes), dataset.category_ids)
         write_dataset(folder, config.to, splits, categories, dataset.apply_exif)
     logger.info(f"Wrote {output}.")

@@ -18,6 +18,8 @@ from detfit.distributed.launch import launch
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import find_topology
 from detfit.errors import StoppedError, UserError
+from detfit.evaluation.errors import box_of
+from detfit.evaluation.label_issues import find_label_issues
 from detfit.evaluation.result import Difference, Evaluation
 from detfit.evaluation.scoring import METRIC_NAMES
 from detfit.inference.detect import detect
@@ -29,13 +31,16 @@ from detfit.models.precision import configure_kernels, resolve_precision
 from detfit.models.pretrained import matching_classes
 from detfit.report.findings import findings
 from detfit.report.page import never_fatal, write_page
+from detfit.report.spreadsheet import write_csv
 from detfit.runs.folder import output_folder
 from detfit.storage import write_json
 from detfit.structures import Row
 from detfit.training.setup.checks import check_shared_memory
 from detfit.training.setup.joining import require_same_request
 
-_OUTPUTS = ("metrics.json", "predictions.json")
+_LABEL_ISSUES = "label_issues.csv"
+_ISSUE_COLUMNS = ("image", "image_id", "issue", "labelled", "predicted", "score", "x", "y", "width", "height")
+_OUTPUTS = ("metrics.json", _LABEL_ISSUES, "predictions.json")
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ def _evaluate_results(config: Config, annotations: Path, predictions: Path) -> d
     dataset.require_objects("val", masks=False)
     split = dataset.splits["val"]
     results = [read_results(Path(path), split) for path in (predictions, config.baseline) if path]
-    with output_folder(config.run_dir, "eval", _OUTPUTS[:1]) as folder:
+    with output_folder(config.run_dir, "eval", _OUTPUTS[:2]) as folder:
         scored = [_score_results(rows, dataset, "val", list(range(len(split))), config) for rows in results]
         return _write(dataset, "val", folder, str(predictions), *scored)
 
@@ -201,12 +206,30 @@ def _write(
     if baseline is not None and not differences:
         verdicts = ["There are too few images to compare with the baseline."]
     write_json(folder / "metrics.json", content)
+    issues = _label_issues(evaluation, dataset, split)
+    write_csv(folder / _LABEL_ISSUES, _ISSUE_COLUMNS, (list(issue.values()) for issue in issues))
     with never_fatal():
         status = " ".join([f"Evaluation of {subject}.", *verdicts])
-        write_page(folder, status, findings(evaluation, dataset, split), dataset.problems.rows())
+        write_page(folder, status, findings(evaluation, dataset, split), dataset.problems.rows(), label_issues=issues)
     print("\n".join([_table(evaluation), *verdicts]), flush=True)
+    if issues:
+        missing = sum(issue["issue"] == "no label" for issue in issues)
+        logger.info(
+            f"Likely labelling mistakes: {missing} sure detections have no label, and {len(issues) - missing} have "
+            f"one of another class. See {folder / _LABEL_ISSUES}"
+        )
     logger.info(f"Scored {len(evaluation.images)} images. Report: {folder / 'report.html'}")
     return content
+
+
+def _label_issues(evaluation: Evaluation, dataset: Dataset, split: str) -> list[dict[str, Any]]:
+    images, rows = dataset.splits[split], []
+    for found, truth in find_label_issues(evaluation.truth.rows, evaluation.predictions, evaluation.errors.threshold):
+        image = images.name(found["image_id"]), images.image_id(found["image_id"])
+        issue = ("other class", dataset.classes[truth["category_id"]]) if truth else ("no label", "")
+        detection = dataset.classes[found["category_id"]], round(found["score"], 4), *box_of(found)
+        rows.append(dict(zip(_ISSUE_COLUMNS, (*image, *issue, *detection), strict=True)))
+    return rows
 
 
 def _table(evaluation: Evaluation) -> str:

@@ -18,7 +18,7 @@ from detfit.structures import Instances, Row
 
 
 class Runner:
-    """Forward passes of up to `batch_size` images, `threads` of them side by side."""
+    """Forward passes of up to `batch_size` images, `threads` of them side by side with one thread each."""
 
     def __init__(self, stored: StoredModel, device: torch.device, batch_size: int, threads: int = 1) -> None:
         self._tiles, self._device, self._batch_size, self._threads = stored.config.tiles, device, batch_size, threads
@@ -27,7 +27,7 @@ class Runner:
         self._model = stored.build().to(device)
         self._resize = resize_for(stored.config, stored.spec, self._model.pad_multiple)
         self._precision = resolve_precision(stored.config, device.type == "cuda")
-        self._pool = ThreadPoolExecutor(threads) if threads > 1 else None
+        self._pool = ThreadPoolExecutor(threads, initializer=partial(torch.set_num_threads, 1)) if threads > 1 else None
 
     def rows(self, images: Sequence[Image.Image], least_score: float) -> list[list[Row]]:
         """Each image's detections, the surest first, with labels for category ids."""

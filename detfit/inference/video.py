@@ -15,7 +15,7 @@ from detfit.errors import UserError
 SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".flv", ".ogv"})
 
 _TICK = Fraction(1, 60_000)  # of the written video's clock, in seconds
-_USUAL_RATE = 25
+_USUAL_RATE = 25  # for a stream without times
 
 
 class Frame(NamedTuple):
@@ -24,30 +24,31 @@ class Frame(NamedTuple):
     read: Callable[[], Image.Image]
 
 
-def frames(path: Path) -> Iterator[Frame]:
-    """From the start, because seeking is not exact. Where the file is damaged, a last frame's `read` says why."""
-    av = pyav()
-    number, seconds, start = 0, 0.0, None
+def pyav() -> Any:
     try:
-        with av.open(path) as container:
-            if not container.streams.video:
-                yield Frame(number, seconds, partial(_fail, "it has no video stream"))
-                return
-            stream = container.streams.video[0]
-            for frame in container.decode(stream):
-                time = number / (stream.guessed_rate or _USUAL_RATE) if frame.time is None else frame.time
-                start = time if start is None else start
-                seconds = round(float(time - start), 6)
-                yield Frame(number, seconds, partial(_upright, frame))
-                number += 1
-    except av.FFmpegError as error:
-        yield Frame(number, seconds, partial(_fail, f"from frame {number} on: {error.strerror}"))
+        import av
+    except ImportError as error:
+        raise UserError('Video needs an extra. In detfit\'s checkout: pip install ".[video]"') from error
+    return av
+
+
+def frames(path: Path) -> Iterator[Frame]:
+    """From the start, because seeking is not exact. Each damaged place counts as a frame, whose `read` says why."""
+    seconds, start = 0.0, None
+    for number, frame in enumerate(_decoded(path)):
+        if isinstance(frame, str):
+            yield Frame(number, seconds, partial(_fail, f"{frame}, at frame {number}" if number else frame))
+            continue
+        time = number / _USUAL_RATE if frame.time is None else frame.time
+        start = time if start is None else start
+        seconds = round(time - start, 6)
+        yield Frame(number, seconds, partial(_upright, frame))
 
 
 def declared_frames(path: Path) -> int:
     """0 where the header does not say."""
     av = pyav()
-    with suppress(av.FFmpegError, IndexError), av.open(path) as container:
+    with suppress(av.FFmpegError, IndexError), av.open(path, metadata_errors="replace") as container:
         return container.streams.video[0].frames
     return 0
 
@@ -69,6 +70,23 @@ def write_video(path: Path, pictures: Iterable[tuple[float, Image.Image]]) -> No
         container.mux(stream.encode())
 
 
+def _decoded(path: Path) -> Iterator[Any]:
+    """PyAV's frames, and the reason for each gap."""
+    av = pyav()
+    try:
+        with av.open(path, metadata_errors="replace") as container:
+            if not container.streams.video:
+                yield "it has no video stream"
+                return
+            for packet in container.demux(video=0):
+                try:
+                    yield from packet.decode()
+                except av.InvalidDataError as error:
+                    yield error.strerror
+    except av.FFmpegError as error:
+        yield error.strerror
+
+
 def _upright(frame: Any) -> Image.Image:
     """Phones store their frames as the sensor lies, with the angle to show them at."""
     return frame.to_image().rotate(frame.rotation, expand=True)
@@ -76,11 +94,3 @@ def _upright(frame: Any) -> Image.Image:
 
 def _fail(reason: str) -> NoReturn:
     raise UnreadableImageError(reason)
-
-
-def pyav() -> Any:
-    try:
-        import av
-    except ImportError as error:
-        raise UserError('Video needs an extra. In detfit\'s checkout: pip install ".[video]"') from error
-    return av

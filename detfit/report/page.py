@@ -36,7 +36,13 @@ def never_fatal() -> Iterator[None]:
 
 
 def write_page(
-    folder: Path, status: str, findings: dict[str, Any] | None, problems: Rows, metrics: Rows = (), system: Rows = ()
+    folder: Path,
+    status: str,
+    findings: dict[str, Any] | None,
+    problems: Rows,
+    metrics: Rows = (),
+    system: Rows = (),
+    label_issues: Rows = (),
 ) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("detfit.report", "."),
@@ -56,6 +62,7 @@ def write_page(
         precision_recall=[chart for chart in _precision_recall(findings) if chart] if findings else [],
         confusion=_confusion(findings) if findings else None,
         problems=problems,
+        label_issues=label_issues,
     )
     with atomic_write(folder / "report.html") as file:
         file.write(page.encode())

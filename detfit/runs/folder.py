@@ -58,18 +58,17 @@ def require_empty(folder: Path, key: str) -> None:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A hidden place in a locked folder. What is written there appears in the folder only once all of it is whole.
-
-    An entry that the folder has already is kept.
-    """
+    """A hidden place in a locked folder. What is written there appears in the folder only once all of it is whole."""
     staging = folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)  # left by a kill
     staging.mkdir()
     try:
         yield staging
-        for entry in sorted(staging.iterdir()):
-            if not (folder / entry.name).exists():
-                entry.rename(folder / entry.name)
+        names = sorted(entry.name for entry in staging.iterdir())
+        if taken := [name for name in names if (folder / name).exists()]:
+            raise UserError(f"{folder} already has {listing(taken)}. Move that away, and run the command again.")
+        for name in names:
+            (staging / name).rename(folder / name)
     except OSError as error:
         raise DetfitError(f"Cannot write to {folder}: {error}. Mend that, and run the command again.") from error
     finally:
