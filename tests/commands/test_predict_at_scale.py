@@ -79,7 +79,7 @@ def test_a_killed_job_goes_on_where_it_was_on_other_ranks_and_only_as_the_same_j
     first = Path("out/pictures/photo_00.png.jpg")
     written = first.stat().st_mtime_ns
     assert not Path("out/predictions.json").exists()
-    other = (f"source={RELEASE}/data", "threshold=0.5", "image_size=64")
+    other = (f"source={RELEASE}/data", "threshold=0.5", "image_size=160")
     assert "differs in source, threshold, image_size" in run(*job, *other, "run_dir=out", expect=2).output
     run(*job, "run_dir=out", "trainer.devices=2", "micro_batch_size=32")
     assert files("out") == files(alone) and first.stat().st_mtime_ns == written
