@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from PIL import ExifTags, Image
 
-from detfit.data.formats.tree import folded, path_parts
+from detfit.data.formats.names import folded, path_parts
 from detfit.data.images import UnreadableImageError, decode, read_size
 from detfit.data.problems import Problems
 from detfit.data.writers.records import LabelledImage
