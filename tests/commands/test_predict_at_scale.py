@@ -22,7 +22,7 @@ from harness import Command, free_port, pods, run, srun, torchrun
 from tests.helpers import load, truncate, write_text
 
 RELEASE = Path(__file__).parents[1] / "released/c3dfa86"
-PREDICT = ("predict", f"checkpoint={RELEASE}/model.safetensors", "threshold=0.7")
+PREDICT = ("predict", f"checkpoint={RELEASE}/model.safetensors", "threshold=0.7", "exact=false")
 ORIGINALS = sorted(RELEASE.glob("data/*/*.png"))
 IMAGES = 70  # five chunks, the last of them short
 

@@ -1,5 +1,6 @@
 """YOLO as Ultralytics lays it out: data.yaml, and a text file for each image with a box or one polygon a line."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ IMAGES = "images/{split}"
 
 _PARTS = "objects have several parts, and YOLO has one polygon for each. The parts are joined by lines of no width"
 _MIXED = "images have both boxes and polygons, which detfit reads and some other tools do not"
+_DIGITS = 8
 _OVERHANG_PIXELS = 1  # up to this, moving a corner to the edge hardly changes the shape
 
 
@@ -43,10 +45,15 @@ def _labels(image: LabelledImage, changes: Problems) -> str:
             numbers = np.array([corners.mean(axis=0), corners[1] - corners[0]])
         if len(parts) > 1:
             changes.add(_PARTS, image.file)
-        lines.append(" ".join([str(row["category_id"]), *(f"{value:.7f}" for value in (numbers / sides).flat)]) + "\n")
+        lines.append(f"{row['category_id']} {_fractions(numbers / sides)}\n")
     if len({bool(rings) for _, rings in objects}) > 1:
         changes.add(_MIXED, image.file)
     return "".join(lines)
+
+
+def _fractions(values: np.ndarray) -> str:
+    """Rounded up, as pycocotools rounds a corner that is on the edge between two of its steps. So no pixel changes."""
+    return " ".join(f"{math.ceil(value * 10**_DIGITS) / 10**_DIGITS:.{_DIGITS}f}" for value in values.flat)
 
 
 def _fit_to_join(rings: list[Ring], image: LabelledImage, changes: Problems) -> list[Ring]:
