@@ -12,6 +12,7 @@ from harness import TINY, Command, run
 torch.set_num_threads(1)
 # With detfit's small cache, a tiny model spends a sixth of its time compiling kernels again.
 os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = os.environ["LRU_CACHE_CAPACITY"] = "1024"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import asks the network for a newer version
 
 
 def pytest_addoption(parser):

@@ -76,7 +76,7 @@ class SampleReader:
         points = transform.points(corners.reshape(-1, 2, 2), original)
         whole = np.hstack([points.min(axis=1), points.max(axis=1)])
         boxes = _clipped(whole, transform.size)
-        visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+        visible = np.all(boxes[:, 2:] > boxes[:, :2], axis=1)
         if self.tiled:  # a step on the whole image shrinks small objects to nothing, and they are the tiles' to find
             visible &= (whole[:, 2:] - whole[:, :2]).max(axis=1) >= _LEAST_PIXELS_UNDER_TILES
         return whole, visible

@@ -112,7 +112,9 @@ def _iou_within(region: np.ndarray, rows: list[Row], others: list[Row], view: Vi
 
 
 def _one_object(group: list[Member], parts: list[_Found]) -> Row:
-    whole, pieces, from_afar = [], [], []
+    whole: list[Row] = []
+    pieces: list[Row] = []
+    from_afar: list[Row] = []
     for view, number in group:
         part = parts[view]
         (from_afar if not part.is_tile else pieces if part.cut[number] else whole).append(part.rows[number])
@@ -121,7 +123,7 @@ def _one_object(group: list[Member], parts: list[_Found]) -> Row:
     corners, best = _corners(pieces), max(pieces + from_afar, key=lambda row: row["score"])
     box = _as_coco(np.r_[corners[:, :2].min(axis=0), corners[:, 2:].max(axis=0)][None])
     # The pieces are sharper, unless a tile has missed its part.
-    if from_afar and coco_mask.iou(box, np.array([from_afar[0]["bbox"]], float), [0])[0, 0] < _COVERED_IOU:
+    if from_afar and coco_mask.iou(box, _as_coco(_corners(from_afar[:1])), [0])[0, 0] < _COVERED_IOU:
         return from_afar[0] | {"score": best["score"]}
     joined: dict[str, Any] = {"bbox": box[0].round(3).tolist()}
     if "segmentation" in best:
@@ -149,4 +151,4 @@ def _areas(boxes: np.ndarray) -> np.ndarray:
 
 def _within(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
     """(boxes, regions) bool."""
-    return ((boxes[:, None, :2] >= regions[:, :2]) & (boxes[:, None, 2:] <= regions[:, 2:])).all(axis=2)
+    return np.all((boxes[:, None, :2] >= regions[:, :2]) & (boxes[:, None, 2:] <= regions[:, 2:]), axis=2)

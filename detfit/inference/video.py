@@ -60,7 +60,8 @@ def write_video(path: Path, pictures: Iterable[tuple[float, Image.Image]]) -> No
         stream, ticks = container.add_stream("libx264" if "libx264" in av.codecs_available else "mpeg4"), -1
         for seconds, picture in pictures:
             # The colours are stored at half the resolution, so both sides have to be even.
-            even = picture.crop((0, 0, *(side + side % 2 for side in picture.size)))
+            width, height = (side + side % 2 for side in picture.size)
+            even = picture.crop((0, 0, width, height))
             if ticks < 0:
                 stream.width, stream.height, stream.codec_context.time_base = *even.size, _TICK
             frame = av.VideoFrame.from_image(even)

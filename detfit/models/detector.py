@@ -54,7 +54,7 @@ class Detector(nn.Module, ABC):
         return [] if backbone is None else [backbone], []
 
     def train(self, mode: bool = True) -> Self:
-        """Batch statistics would tie an image's loss to whichever images share its rank, so only a live layer uses them."""
+        """Batch statistics tie an image's loss to whichever images share its rank, so only a live layer uses them."""
         super().train(mode)
         for module in self.modules():
             if isinstance(module, BATCH_NORMS) and not (self.live_batch_norm and is_live(module)):

@@ -1,4 +1,4 @@
-"""Users' callbacks. Those of Lightning's own that would fight detfit for a job are refused, with the key that does it."""
+"""Users' callbacks. Lightning's own that would fight detfit for a job are refused, with the key that does it."""
 
 from collections.abc import Mapping
 

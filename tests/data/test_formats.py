@@ -312,7 +312,8 @@ def test_binary_masks_are_questioned(tmp_path):
     [
         "Boxes of May\n\nFileName;Class;XMin;YMin;XMax;YMax\n;;;;;\na.jpg;big cat;10,0;20;40;60,00\n",
         'sep=,\n"image path", "label", "x1", "y1", "x2", "y2"\n"a.jpg", "big cat", 10, 20, 40, 60',
-        "label_name\tbbox_x\tbbox_y\tbbox_width\tbbox_height\timage_name\timage_width\nbig cat\t10\t20\t30\t40\ta.jpg\t100",
+        "label_name\tbbox_x\tbbox_y\tbbox_width\tbbox_height\timage_name\timage_width\n"
+        "big cat\t10\t20\t30\t40\ta.jpg\t100",
         ",image,class,x_center,y_center,width,height\n0,a.jpg,big cat,25,40,30,40",
         "ImageID,LabelName,XMin,XMax,YMin,YMax\na,big cat,0.1,0.4,0.25,0.75",
         'image_id,width,height,bbox,label\na,100,80,"[10.0, 20.0, 30.0, 40.0]",big cat',

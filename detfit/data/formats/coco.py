@@ -101,7 +101,8 @@ def read(path: Path, problems: Problems) -> Draft:
             raise UserError(f"{path}, {record}: bbox has {len(annotation.bbox)} numbers. Write [x, y, width, height].")
         stored: Any = annotation.segmentation
         polygons, rle = (stored, None) if isinstance(stored, list) else ([], unpack(stored)[1])
-        box, crowd = annotation.bbox or NO_BOX, bool(annotation.iscrowd)
+        box: Sequence[float] = annotation.bbox or NO_BOX
+        crowd = bool(annotation.iscrowd)
         if annotation.attributes or annotation.bbox_mode is not None:
             box = _box(annotation, f"{draft.images[image].file}, {record}", problems)
         draft.objects.append(DraftObject(record, image, category, box, polygons, rle, annotation.area, crowd))

@@ -51,7 +51,7 @@ class _Region(msgspec.Struct):
 
 
 def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
-    content = read_json(path, list[dict[str, Any]] | dict[str, Any], problems)  # type: ignore[arg-type, var-annotated]
+    content = read_json(path, list[dict[str, Any]] | dict[str, Any], problems)  # type: ignore[arg-type]
     images = _images(content if isinstance(content, list) else [content], path, problems)
     return replace(collect(path, images, problems), normalised=True)
 

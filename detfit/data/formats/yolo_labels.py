@@ -39,7 +39,8 @@ class LabelFiles:
     @cached_property
     def strays(self) -> dict[str, set[str]]:
         """The folders of label files that mirror no folder of images, with the stems of the images that they name."""
-        tree, files = self._tree, {}
+        tree = self._tree
+        files: dict[str, list[str]] = {}
         for file in tree.with_suffix(".txt"):
             if image_stem(file) in tree.images_by_stem:
                 files.setdefault(folder_of(file), []).append(file)

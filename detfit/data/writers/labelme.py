@@ -21,7 +21,7 @@ def write(root: Path, splits: Splits, categories: Categories, changes: Problems)
         for image in images:
             shapes = list(_shapes(image, categories.names, changes))
             used |= {shape["label"] for shape in shapes}
-            content = {
+            content: dict[str, object] = {
                 "version": _VERSION,
                 "flags": {},
                 "shapes": shapes,

@@ -75,14 +75,14 @@ def _construct(config: Optim, groups: list[dict[str, Any]]) -> torch.optim.Optim
         raise UserError("optim is an optimiser that has its parameters already. Give its class, or a partial of it.")
     taken = inspect.signature(kind).parameters
     # The default decay is AdamW's, which would be far too strong as an L2 term.
-    offered = {"lr": config.lr, "momentum": config.momentum, "decoupled_weight_decay": True}
+    offered: dict[str, Any] = {"lr": config.lr, "momentum": config.momentum, "decoupled_weight_decay": True}
     if "betas" in taken and isinstance(betas := taken["betas"].default, tuple) and betas[0] == 0.9:
         offered["betas"] = (config.momentum, *betas[1:])
     own = getattr(kind, "keywords", {})  # of a partial
     return kind(groups, **{key: value for key, value in offered.items() if key in taken and key not in own})
 
 
-def _by_name(name: str) -> Callable[..., torch.optim.Optimizer]:
+def _by_name(name: str) -> Callable[..., Any]:
     classes = inspect.getmembers(torch.optim, inspect.isclass)
     of_torch = {own.lower(): kind for own, kind in classes if kind is not torch.optim.Optimizer}
     if name not in of_torch and name not in (of_timm := timm.optim.list_optimizers()):

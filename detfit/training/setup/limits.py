@@ -1,4 +1,4 @@
-"""Lightning's flags for short trial runs. They choose images, not a rank's batches, so any rank count gives the same."""
+"""Lightning's flags for trial runs. They choose images, not a rank's batches, so any rank count gives the same."""
 
 from dataclasses import replace
 

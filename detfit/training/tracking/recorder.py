@@ -39,7 +39,7 @@ class Recorder:
             append_rows(self.run_dir / SYSTEM, [{"event": event, "step": step, **details}])
 
     def add_validation(self, step: int, epoch: int, validated: dict[str, float]) -> dict[str, float]:
-        """Also for the end of an epoch without one. Returns `validated` together with whatever was logged since the last step."""
+        """Also for the end of an epoch without one. Returns `validated` and what was logged since the last step."""
         logged = metrics.merge_over_ranks() | validated
         if logged:
             self._waiting.append(({"step": step, "epoch": epoch} | logged, []))
