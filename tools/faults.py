@@ -170,6 +170,12 @@ class ShowSetting(Callback):
             print(f"rank {_rank()} of {trainer.world_size} on {module.device}: {how}, {mode}\n", end="", flush=True)
 
 
+class ShowOutputs(Callback):
+    def on_validation_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        for found in outputs:
+            print(f"{len(found)} detections with scores {found.scores.shape}", flush=True)
+
+
 class Leak(Callback):
     """Keeps `megabytes` for each step of a rank, or for each image that its loader decodes."""
 

@@ -85,7 +85,8 @@ def _image(value: Any) -> Tensor:
     if image.ndim != 3 or len(image) not in (1, 3):
         raise ValueError(f"an image of shape {tuple(image.shape)}")
     if image.is_floating_point():
-        if not -0.01 <= (least := float(image.min())) <= (most := float(image.max())) <= 1.01:
+        least, most = map(float, image.aminmax())
+        if not -0.01 <= least <= most <= 1.01:
             raise ValueError(
                 f"a float image with values from {least:.3g} to {most:.3g}, not from 0 to 1. Leave out any Normalize, "
                 "because the model does that"

@@ -8,7 +8,7 @@ from detfit.config.schema import Target
 from detfit.config.targets import instantiate_as
 from detfit.errors import UserError
 
-_REFUSED = {
+REFUSED = {
     callbacks.BaseFinetuning: "Set backbone.freeze and backbone.unfreeze_at",
     callbacks.BatchSizeFinder: "Set micro_batch_size to what fits in memory, which does not change the result",
     callbacks.LearningRateFinder: "Try rates with --multirun optim.lr=1e-4,1e-3",
@@ -18,6 +18,7 @@ _REFUSED = {
     callbacks.ModelPruning: "It renames the weights. Prune detfit.load(checkpoint).model, and go on with init_from",
     callbacks.BasePredictionWriter: "Run detfit predict with source=DIR",
     callbacks.OnExceptionCheckpoint: "One rank would wait for the others. Set save.every_steps or save.every_minutes",
+    callbacks.ThroughputMonitor: "It counts one rank's batches. system.jsonl has the times, and trainer.profiler more",
     callbacks.ProgressBar: "detfit draws its own bar. Set logger for more",
 }
 
@@ -25,7 +26,7 @@ _REFUSED = {
 def build_callbacks(configs: Mapping[str, Target | None]) -> list[Callback]:
     built = {name: instantiate_as(Callback, config) for name, config in configs.items() if config}
     for name, callback in built.items():
-        for kind, remedy in _REFUSED.items():
+        for kind, remedy in REFUSED.items():
             if isinstance(callback, kind):
                 raise UserError(f"callbacks.{name}: {type(callback).__name__} does not work in detfit. {remedy}.")
     return list(built.values())

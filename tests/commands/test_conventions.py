@@ -14,9 +14,29 @@ from tests.helpers import write_text
 
 SCRIPT = """
 import hydra
+import lightning
+import torch
 
 import detfit
 from detfit.distributed.launch import allow_fork
+
+
+class Blocks(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.rand(3, 40, 40), {{"boxes": [[0, 0, 40, 40]], "labels": [0], "masks": torch.ones(1, 40, 40)}}
+
+
+class Hello(lightning.Callback):
+    def on_train_end(self, trainer, module):
+        print("optimised by", type(trainer.optimizers[0]).__name__, flush=True)
+
+
+def seen(predictions, truth):
+    return len(truth)
+
 
 print("the script starts")
 try:
@@ -25,20 +45,23 @@ except detfit.UserError as error:
     print(error)
 with hydra.initialize(version_base="1.3"):
     ranks = {{"accelerator": "cpu"}}
-    result = detfit.train(*{tiny}, data={data!r}, epochs=1, run_dir="my run", trainer=ranks)
+    data = {{"sources": [{{"root": {data!r}}}, {{"train": Blocks(), "val": Blocks()}}]}}
+    own = dict(optim=torch.optim.NAdam, callbacks=[Hello()], val={{"metrics": [seen]}})
+    own["augment"] = {{"transforms": lambda image, target: (255 - image, target)}}
+    result = detfit.train(*{tiny}, data=data, epochs=1, run_dir="my run", trainer=ranks, **own)
     allow_fork()  # one spawned rank shows it, and each takes seconds to start
-    metrics = detfit.evaluate(checkpoint=result.best_checkpoint, trainer=ranks)
-print(result.finished, result.step, metrics["segm_ap"] == result.best_score)
+    metrics = detfit.evaluate(checkpoint=result.best_checkpoint, data=data, val=own["val"], trainer=ranks)
+print(result.finished, result.step, metrics["segm_ap"] == result.best_score, metrics["seen"])
 """
 
 
 @pytest.mark.slow
-def test_a_hydra_script_without_a_main_guard_trains_on_spawned_ranks(shapes, tmp_path):
+def test_a_hydra_script_without_a_main_guard_trains_its_own_objects_on_spawned_ranks(shapes, tmp_path):
     script = write_text(tmp_path / "script.py", SCRIPT.format(tiny=TINY, data=str(shapes)))
     env = bare_environment() | {"OMP_NUM_THREADS": "1"}  # a process with OpenMP's threads cannot fork
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=env, timeout=250)
     assert done.stdout.count("the script starts") == 1 and "batch_size=0 is not valid" in done.stdout
-    assert done.stdout.endswith("True 4 True\n"), done.stderr
+    assert done.stdout.endswith("optimised by NAdam\nTrue 5 True 15.0\n"), done.stderr
 
 
 def test_a_sweep_gives_each_trial_its_folder_on_several_ranks_and_ends_with_a_table(tiny, tmp_path):

@@ -23,6 +23,7 @@ from detfit.data.masks import checked_rle, rle_edges
 from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
 from detfit.data.sides import flipped_labels
+from detfit.data.transforms import build_transforms, transformed
 from detfit.errors import UserError
 from detfit.run_lengths import bounds_of
 from detfit.structures import BatchTruth, ImageTruth, Instances, Resize
@@ -172,25 +173,59 @@ def grown(mask, pixels):
     return torch.nn.functional.max_pool2d(mask[None].float(), 2 * pixels + 1, 1, pixels)[0] > 0
 
 
-@pytest.mark.parametrize("rule", ["longest", "shortest", "stretch"])
-@pytest.mark.parametrize("preset", sorted({*group_options("augment")} - {"auto"}))
-def test_boxes_masks_and_pixels_stay_aligned(painted, preset, rule):
-    plan, augment = StepPlan(painted, 0, 2, Timeline(1, 25)), tiny_config(f"augment={preset}").augment
-    shares = TrainingBatches(
-        SampleReader(painted, True, True), plan, Sharding(1, 2, False), 0, Resize(rule, 160), augment, 0
-    )
+def assert_aligned(painted, augment, resize, steps, seed=0, blurred=1):
+    """`blurred` is how many pixels the colours may bleed. Returns the objects that it has checked."""
+    plan, reader = StepPlan(painted, seed, 2, Timeline(1, steps)), SampleReader(painted, True, True)
+    transforms = build_transforms(augment, np.arange(2))
+    shares = TrainingBatches(reader, plan, Sharding(1, 2, False), 0, resize, augment, seed, transforms=transforms)
     checked = 0
-    for (batch,) in (shares[step].batches for step in range(25)):
+    for (batch,) in (shares[step].batches for step in range(steps)):
         for image, (height, width), target in zip(batch.images, batch.sizes, batch.targets, strict=True):
             assert (masks_to_boxes(target.masks) + torch.tensor([0, 0, 1, 1]) - target.boxes).abs().le(1.5).all()
             for label in (0, 1):
                 coloured = image[label, :height, :width].int() - image[1 - label, :height, :width] > 90
                 masked = target.masks[target.labels == label].any(dim=0).bool()
                 # An object that a crop or a paste leaves less than a pixel of may be dropped.
-                assert not (~grown(~coloured, 1) & ~grown(masked, 1)).any()
-                assert not (~grown(~masked, 1) & ~grown(coloured, 1)).any()
+                assert not (~grown(~coloured, blurred) & ~grown(masked, blurred)).any()
+                assert not (~grown(~masked, blurred) & ~grown(coloured, blurred)).any()
             checked += len(target)
-    assert checked > 50
+    return checked
+
+
+@pytest.mark.parametrize("rule", ["longest", "shortest", "stretch"])
+@pytest.mark.parametrize("preset", sorted({*group_options("augment")} - {"auto"}))
+def test_boxes_masks_and_pixels_stay_aligned(painted, preset, rule):
+    assert assert_aligned(painted, tiny_config(f"augment={preset}").augment, Resize(rule, 160), 25) > 50
+
+
+SETTINGS = {
+    "mosaic": st.just(1.0),
+    "vflip": st.sampled_from([0.5, 1.0]),
+    "quarter_turns": st.just(True),
+    "rotation": st.floats(1, 180),
+    "blur": st.just(1.0),
+}
+
+
+@pytest.mark.parametrize("key", SETTINGS)
+@settings(seeded, max_examples=15)
+@given(st.data(), st.sampled_from(["flip", "crops", "copy_paste"]), st.integers(0, 2**32 - 1))
+def test_each_transform_keeps_boxes_and_masks_on_their_objects_alone_and_with_others(painted, key, data, preset, seed):
+    others = {name: values for name, values in SETTINGS.items() if name != key}
+    chosen = data.draw(st.fixed_dictionaries({key: SETTINGS[key]}, optional=others))
+    augment = tiny_config(f"augment={preset}").augment.model_copy(update=chosen)
+    assert assert_aligned(painted, augment, Resize("longest", 160), 2, seed, 1 + ("blur" in chosen))
+
+
+@pytest.mark.parametrize("key", ["vflip", "quarter_turns"])
+def test_without_masks_a_box_still_follows_its_object(painted, key):
+    sample = SampleReader(painted, True).sample(0, TransformParams((150, 200), (150, 200)))
+    transforms = build_transforms(tiny_config().augment.model_copy(update={key: 0.5}), np.arange(2))
+    results = [transformed(sample, transforms, seed, (200, 200)) for seed in range(16)]
+    for result in results:
+        bounds = masks_to_boxes(result.image[:2]) + torch.tensor([0, 0, 1, 1])
+        assert result.target.boxes.tolist() == bounds.tolist()
+    assert len({result.target.boxes.tobytes() for result in results}) == {"vflip": 2, "quarter_turns": 4}[key]
 
 
 def test_a_flip_swaps_paired_classes(painted):

@@ -87,7 +87,10 @@ def _outcome(name: str, transform: Transform, sample: Sample, seed: int, classes
 
 def _share_on_masks(objects: Instances) -> float:
     """How much of a mask's bounds lies within its box, on average. One where there is nothing to compare."""
-    if objects.masks is None or not len(objects := objects[objects.masks.flatten(1).any(dim=1).bool()]):
+    if objects.masks is None:
+        return 1.0
+    # A box without area is how torchvision's crops mark an object to drop.
+    if not len(objects := objects[objects.masks.flatten(1).any(dim=1).bool() & (box_area(objects.boxes) > 0)]):
         return 1.0
     bounds = masks_to_boxes(objects.masks) + torch.tensor([0, 0, 1, 1])
     sides = torch.minimum(bounds[:, 2:], objects.boxes[:, 2:]) - torch.maximum(bounds[:, :2], objects.boxes[:, :2])
