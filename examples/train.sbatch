@@ -14,7 +14,7 @@ set -u
 
 # Some versions of srun do not inherit --cpus-per-task.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 \
-  python -m detfit train +experiment=coco_seg model=mask_rcnn optim=adamw batch_size=16 \
+  python -m detfit train +experiment=coco_seg size=medium batch_size=16 \
   "data.root=$1" "run_dir=$2" resume=auto
 status=$?
 

@@ -91,6 +91,9 @@ class Trouble(Callback):
     def _hang(self) -> None:
         time.sleep(600)
 
+    def _pause(self) -> None:
+        time.sleep(1)
+
     def _spin(self) -> None:
         while True:
             pass

@@ -64,7 +64,7 @@ class Request:
 def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> Request:
     """Apply Hydra overrides to the shipped configs and to those in `config_dir`."""
     # Hydra refuses `+trainer.fast_dev_run=true`, the habit from other projects, for a key that exists.
-    arguments = [_quote_path(re.sub(r"^\+(?=\w+\.)", "++", override)) for override in overrides]
+    arguments = [_quote_path(re.sub(r"^\+(?=\w+\.[^=]*=)", "++", override)) for override in overrides]
     if config_dir is not None:
         config_dir = Path(config_dir).expanduser().absolute()
         _refuse_shadowed_files(config_dir)

@@ -361,7 +361,9 @@ Batches = Whole | Annotated[float, Field(ge=0, le=1, strict=True)]
 
 def _duration(value: object) -> object:
     if isinstance(value, str) and not re.fullmatch(r"\d+(:\d+){3}", value):
-        raise ValueError("is no duration. Write DD:HH:MM:SS, such as 00:12:00:00, or {hours: 12}")
+        raise ValueError(f"{value} is no duration. Write DD:HH:MM:SS, such as 00:12:00:00, or {{hours: 12}}")
+    if not re.search("[1-9]", str(value)):
+        raise ValueError(f"{value} leaves no time for a step. Make trainer.max_time longer, or null for no limit")
     return value
 
 

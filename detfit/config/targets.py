@@ -51,6 +51,11 @@ def parameters(config: Target) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(found).parameters) if _is_factory(found := _find(config), config) else {}
 
 
+def class_of(config: Target) -> type:
+    """Without making an instance. For a function, that is only the class of functions."""
+    return found if inspect.isclass(found := _find(config)) else type(found)
+
+
 def check_arguments(config: Target, **offered: Any) -> None:
     if _is_factory(found := _find(config), config):
         _bind(config, found, offered, whole=not config.is_partial)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from lightning.pytorch import Callback, callbacks
 
 from detfit.config.schema import Target
-from detfit.config.targets import instantiate_as
+from detfit.config.targets import check_arguments, class_of, instantiate_as
 from detfit.errors import UserError
 
 REFUSED = {
@@ -15,7 +15,7 @@ REFUSED = {
     callbacks.GradientAccumulationScheduler: "Set batch_size to the whole step, and micro_batch_size to what fits",
     callbacks.StochasticWeightAveraging: "Set ema.decay, which averages the weights",
     callbacks.WeightAveraging: "Set ema.decay, which averages the weights",
-    callbacks.ModelPruning: "It renames the weights. Prune detfit.load(checkpoint).model, and go on with init_from",
+    callbacks.ModelPruning: "It renames the weights. Prune a checkpoint's weights, and go on from them with init_from",
     callbacks.BasePredictionWriter: "Run detfit predict with source=DIR",
     callbacks.OnExceptionCheckpoint: "One rank would wait for the others. Set save.every_steps or save.every_minutes",
     callbacks.ThroughputMonitor: "It counts one rank's batches. system.jsonl has the times, and trainer.profiler more",
@@ -23,10 +23,22 @@ REFUSED = {
 }
 
 
+def check_callbacks(configs: Mapping[str, Target | None]) -> None:
+    """It makes none, because a constructor may do what is meant for the ranks alone."""
+    for name, config in configs.items():
+        if config:
+            _refuse_if_unfit(name, class_of(config))
+            check_arguments(config)
+
+
 def build_callbacks(configs: Mapping[str, Target | None]) -> list[Callback]:
     built = {name: instantiate_as(Callback, config) for name, config in configs.items() if config}
-    for name, callback in built.items():
-        for kind, remedy in REFUSED.items():
-            if isinstance(callback, kind):
-                raise UserError(f"callbacks.{name}: {type(callback).__name__} does not work in detfit. {remedy}.")
+    for name, callback in built.items():  # for those that a function has made
+        _refuse_if_unfit(name, type(callback))
     return list(built.values())
+
+
+def _refuse_if_unfit(name: str, kind: type) -> None:
+    for refused, remedy in REFUSED.items():
+        if issubclass(kind, refused):
+            raise UserError(f"callbacks.{name}: {kind.__name__} does not work in detfit. {remedy}.")

@@ -33,7 +33,7 @@ def test_help_and_cfg_answer_without_importing_torch(arguments):
         [sys.executable, "-X", "importtime", "-m", "detfit", *arguments], capture_output=True, text=True, check=True
     )
     assert " torch\n" not in done.stderr and " yaml\n" in done.stderr
-    assert "+experiment=" in done.stdout if arguments == ["--help"] else yaml.safe_load(done.stdout)["batch_size"] == 4
+    assert "+experiment=" in done.stdout if arguments == ["--help"] else yaml.safe_load(done.stdout)["epochs"] == "auto"
 
 
 @pytest.mark.parametrize(

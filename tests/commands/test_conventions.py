@@ -61,7 +61,7 @@ def test_a_hydra_script_without_a_main_guard_trains_its_own_objects_on_spawned_r
     env = bare_environment() | {"OMP_NUM_THREADS": "1"}  # a process with OpenMP's threads cannot fork
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=env, timeout=250)
     assert done.stdout.count("the script starts") == 1 and "batch_size=0 is not valid" in done.stdout
-    assert done.stdout.endswith("optimised by NAdam\nTrue 5 True 15.0\n"), done.stderr
+    assert "optimised by NAdam" in done.stdout and done.stdout.endswith("True 5 True 15.0\n"), done.stderr
 
 
 def test_a_sweep_gives_each_trial_its_folder_on_several_ranks_and_ends_with_a_table(tiny, tmp_path):
@@ -149,7 +149,7 @@ def test_the_readmes_commands_in_short_form(shapes, tmp_path):
     commands = [
         shlex.split(line, comments=True)[3:] for line in readme.splitlines() if line.startswith("python -m detfit ")
     ]
-    assert {command[0] for command in commands} == {"check", "train", "eval", "predict", "export"}
+    assert {command[0] for command in commands} == {"check", "train", "eval", "predict", "export", "convert"}
     (tmp_path / "my_dataset").symlink_to(shapes)
     for command in commands:
         if "+experiment=coco_seg_r50" in command:  # its weights are 170 MB

@@ -23,7 +23,7 @@ from detfit.data.samples import SampleReader
 from detfit.data.transforms import own_transforms, transformed
 from detfit.inference.validation import score_split
 from detfit.structures import Resize
-from detfit.training.callbacks import build_callbacks
+from detfit.training.callbacks import check_callbacks
 from detfit.training.optim.optimizer import build_optimizer, try_optimizer
 from detfit.training.optim.schedule import build_schedule, try_schedule
 from detfit.training.setup.own_parts import try_metrics, try_transforms
@@ -279,7 +279,7 @@ def test_a_wrong_metric_is_named(given, dataset, metric, says):
 )
 def test_a_stock_callback_that_cannot_work_is_refused_with_the_key_for_its_job(given, callback, key):
     with refusal(type(callback).__name__, key):
-        build_callbacks(given(callbacks=[callback]).callbacks)
+        check_callbacks(given(callbacks=[callback]).callbacks)
 
 
 def test_an_object_that_cannot_reach_the_ranks_is_named(given):

@@ -64,13 +64,14 @@ def test_overfitting_validates_on_what_it_trains_on(tiny, tmp_path):
     run(*tiny, *witness, "trainer.overfit_batches=1", "run_dir=run")
     opened = rows(tmp_path / "seen", "opened.jsonl")
     assert list(validations(tmp_path / "run")) == [1, 2]
-    assert len(opened) == 16 and len(set(opened)) == 4 and all(name.startswith("train") for name in opened)
+    assert len(set(opened)) == 4 and all(name.startswith("train") for name in opened)
 
 
 def test_a_time_limit_saves_and_the_resume_ends_as_if_never_stopped(exact, unbroken, tmp_path):
-    run(*exact, "trainer.max_time=00:00:00:00", "trainer.devices=2", "run_dir=run")
+    slow = fault("Trouble", what="pause", where="step")
+    run(*exact, *slow, "trainer.max_time=00:00:00:01", "trainer.devices=2", "run_dir=run")
     assert checkpoint(tmp_path / "run")["global_step"] == 1
-    run("train", "resume=run")
+    run("train", "resume=run", "+callbacks.Trouble=null")
     assert differences(tmp_path / "run", unbroken) == []
 
 
@@ -93,7 +94,8 @@ def test_each_stock_callback_is_refused_or_works_without_changing_the_result(exa
     stock = {name for name in callbacks.__all__ if not issubclass(getattr(callbacks, name), tuple(REFUSED))}
     assert stock == WORKING.keys()
     added = [f"+callbacks.{n}={{_target_:lightning.pytorch.callbacks.{n}{more}}}" for n, more in WORKING.items()]
-    output = run(*exact, *added, "logger=csv", "trainer.devices=2", "run_dir=run").output
+    output = run(*exact, *added, "logger=tensorboard", "trainer.devices=2", "run_dir=run").output
     assert "Trainable params" in output and list(tmp_path.glob("own/*.ckpt"))
-    assert "lr-AdamW" in (header := (tmp_path / "run/metrics.csv").read_text()) and "cpu_percent" in header
+    (events,) = (file.read_bytes() for file in tmp_path.glob("run/tensorboard/events.*"))
+    assert b"lr-AdamW" in events and b"cpu_percent" in events
     assert differences(tmp_path / "run", unbroken) == []

@@ -5,6 +5,7 @@ import io
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import timm.optim
 import torch
@@ -47,7 +48,9 @@ def try_optimizer(config: Optim) -> None:
         optimizer = _construct(config, [{"params": [p], "orthogonal": False} for p in parameters])
         for parameter in parameters:
             parameter.grad = torch.ones_like(parameter)
-        optimizer.step()
+        # torch would ask a GPU whether it is recording a graph, and so start CUDA in the launcher.
+        with patch.object(torch.cuda, "is_available", return_value=False):
+            optimizer.step()
         torch.save(optimizer.state_dict(), stored := io.BytesIO())
         optimizer.load_state_dict(torch.load(io.BytesIO(stored.getvalue()), weights_only=True))
 

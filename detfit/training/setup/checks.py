@@ -18,7 +18,7 @@ from detfit.evaluation.scoring import METRIC_NAMES
 from detfit.messages import logger
 from detfit.models.build import takes_backbone
 from detfit.structures import Resize
-from detfit.training.callbacks import build_callbacks
+from detfit.training.callbacks import check_callbacks
 
 
 def check_settings(config: Config, typed_keys: list[str]) -> None:
@@ -48,7 +48,7 @@ def check_settings(config: Config, typed_keys: list[str]) -> None:
     for target in (config.logger, config.trainer.profiler):
         if isinstance(target, Target):
             check_arguments(target)
-    build_callbacks(config.callbacks)  # for its errors
+    check_callbacks(config.callbacks)
 
 
 def check_dataset(config: Config, dataset: Dataset) -> None:
