@@ -16,7 +16,7 @@ small:
   windows: [256, 320]       # likewise, for the side of a training window
   small_object: 36          # the side in pixels that the small objects should have
   regions: 96               # that an image trains the box head on, unless it is crowded
-  samples: 2600             # training windows of the least side, in the whole run
+  samples: 3200             # training windows of the least side, in the whole run
   epochs: [1, 200]
   validations: 3            # the most
 

@@ -25,6 +25,8 @@ _ERASED_PIXELS = 12  # an object under this covers less than three cells of the 
 _MOST_ENLARGEMENT = 1.45  # beyond it, the finer feature grid no longer repays its cost
 _LEAST_TILE = 640
 _WINDOW_MARGIN = 1.1
+_UNIFORM_SPREAD = 2.5
+_ROOMY_SHARE = 0.6
 _BALANCE = 0.5
 _VALIDATION_SHARE = 0.1
 _TRAINING_COST = 2.5  # of a pixel, in forward passes
@@ -62,6 +64,8 @@ def image_size(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     """Large enough for the small objects, as far as the large ones still fit a window."""
     side, small, large = _in_view(settings, data)
     wanted = preset.small_object / small
+    if data.spread < _UNIFORM_SPREAD:  # no window is shrunk far, so a large object has to fit one with room around it
+        wanted = min(wanted, max(_ROOMY_SHARE * preset.windows[0] / large, _ROOMY_SHARE * wanted))
     # A tile is not enlarged: there are many of them, and objects too large for one have the pass over the whole image.
     limits = [side] if settings["tiles.size"] else [_MOST_ENLARGEMENT * side, preset.windows[1] / large]
     size = _padded(min(max(wanted, min(side, preset.image_sizes[0])), preset.image_sizes[1], *limits))
@@ -70,10 +74,10 @@ def image_size(settings: Settings, data: Statistics, preset: Preset) -> Choice:
 
 def windows(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     """A window that holds an object teaches as much about it as the whole image, for a fraction of the pixels."""
-    size, (_, small, large) = settings["image_size"], _in_view(settings, data)
+    size, large = settings["image_size"], _in_view(settings, data)[2]
     window = _padded(np.clip(_WINDOW_MARGIN * large * size, *preset.windows))
-    # Objects of one size need no wide range of scales, and learn faster without it.
-    scale = [0.4, 1.2] if large > 4 * small else [0.7, 1.2]
+    # Classes that each have one size need no wide range of scales, and learn faster without it.
+    scale = [0.4, 1.2] if data.spread >= _UNIFORM_SPREAD else [0.7, 1.2]
     # Negatives are background already, and so is most of a tiled image, so there the windows keep closer to objects.
     at_object = round(0.7 + 0.3 * max(data.negatives, 0.5 * bool(settings["tiles.size"])), 2)
     values = {

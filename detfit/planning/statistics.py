@@ -22,6 +22,7 @@ class Statistics:
     image_side: int  # the usual longer side, in pixels
     small_side: float  # a tenth of the objects are smaller, by the root of their box's area
     large_side: float  # a tenth have a longer side than this
+    spread: float  # within a class, the side of a large object over that of a small one
     shapes: tuple[float, float, float]  # height over width: a flat object, the median and a tall one
     crowd: float  # a tenth of the images have more objects than this
     negatives: float  # the share of the images without objects
@@ -38,6 +39,8 @@ class Statistics:
             return np.quantile(values, _QUANTILES, weights=weights, method="inverted_cdf").tolist()
 
         flat, usual, tall = quantiles(heights / widths)
+        log_sides = np.log(widths * heights) / 2
+        least, _, most = quantiles(log_sides - np.bincount(labels, log_sides * weights)[labels])
         return cls(
             train,
             dataset.classes,
@@ -46,6 +49,7 @@ class Statistics:
             round(np.median(sides[counts > 0])),
             quantiles(np.sqrt(widths * heights))[0],
             quantiles(np.maximum(widths, heights))[-1],
+            float(np.exp(most - least)),
             (flat, usual, tall),
             float(np.quantile(counts[counts > 0], _QUANTILES[-1])),
             float((counts == 0).mean()),
