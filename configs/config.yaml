@@ -37,6 +37,8 @@ data:
   holdout: 0.2          # share of the training images that validate when there is no validation split
   crowd_as_objects: false
   exif: apply           # apply or ignore, where the declared size does not settle it
+  bands: auto           # up to three bands or pages, from 0; auto: the first, where images have more; null: as a viewer
+  pixel_range: auto     # [black, white] for images that are not 8-bit; auto: from the training images; null: 0 to 65535
   max_unreadable: 20    # missing or damaged images that may be skipped
   workers: null         # loader processes for each rank; null: none on a CPU, up to 4 for a GPU
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from detfit.config.compose import Request, compose
 from detfit.config.schema import Config
+from detfit.data.contrast import settle_scaling
 from detfit.data.dataset import Dataset
 from detfit.data.formats.documents import read_head
 from detfit.data.images import MAX_PIXELS
 from detfit.data.inspection import augmented_sheet, class_counts, decode_everything, object_sizes
 from detfit.data.intake import load_dataset, refuse_too_many_unreadable
+from detfit.data.scaling import Scaling
 from detfit.data.sides import flipped_labels, warn_of_sided_classes
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
@@ -28,7 +30,7 @@ _MOST_THREADS = 16
 def run(request: Request) -> dict[str, Any]:
     """Returns what it writes as JSON. A dataset that `train` would refuse is reported first, and then raises."""
     config = request.config
-    listed = load_dataset(config.data, with_validation=False)
+    listed = settle_scaling(load_dataset(config.data, with_validation=False), request.auto_keys)
     output = _output_path(config)
     largest = max(int(split.images.sizes.prod(axis=1).max()) for split in listed.splits.values())
     threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, MAX_PIXELS // largest))
@@ -57,7 +59,7 @@ def run(request: Request) -> dict[str, Any]:
     warn_of_sided_classes(dataset.classes, plan.config.augment)
     sheet = output.with_name(f"{output.stem}_samples.jpg")
     with atomic_write(sheet) as file:
-        augmented_sheet(dataset, plan.config).save(file, "JPEG", quality=90)
+        augmented_sheet(dataset.with_scaling(Scaling.of(plan.config.data)), plan.config).save(file, "JPEG", quality=90)
     logger.info(f"Report: {output}\nAugmented samples with their labels: {sheet}")
     return report
 
@@ -70,7 +72,8 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
     for name, at_intake in (("train", problems.skipped_images - sum(damaged.values())), ("val", 0)):
         total = at_intake + len(listed.splits.get(name, ()))
         refuse_too_many_unreadable(at_intake + damaged.get(name, 0), total, config.data.max_unreadable, examples)
-    divided = listed if "val" in listed.splits and not config.data.sources else load_dataset(config.data)
+    is_divided = "val" in listed.splits and not config.data.sources
+    divided = listed if is_divided else settle_scaling(load_dataset(config.data), request.auto_keys)
     experiment = request.options.get("experiment")
     if not {"experiment", "model"} & set(request.typed_keys):
         experiment = "coco_seg"

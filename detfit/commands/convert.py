@@ -7,6 +7,7 @@ import numpy as np
 
 from detfit.config.compose import Request
 from detfit.data.coco_json import truth_rows
+from detfit.data.contrast import settle_scaling
 from detfit.data.index import Split
 from detfit.data.intake import announce, load_dataset
 from detfit.data.writers.dataset import WRITERS, write_dataset
@@ -29,11 +30,12 @@ def run(request: Request) -> None:
                 f"The {name} split comes from a dataset object, and convert copies image files. Set data.root to a "
                 "folder of images and annotations."
             )
+    dataset = settle_scaling(dataset, request.auto_keys)  # for the images that have to be saved anew
     announce(dataset)
     splits = {name: _labelled_images(split, name) for name, split in dataset.splits.items()}
     with locked(output, "output"), staged(output) as folder:
         categories = Categories(list(dataset.classes), dataset.category_ids)
-        write_dataset(folder, config.to, splits, categories, dataset.apply_exif)
+        write_dataset(folder, config.to, splits, categories, dataset.apply_exif, dataset.scaling)
     logger.info(f"Wrote {output}.")
 
 

@@ -9,9 +9,11 @@ from typing import Any
 from detfit.config.compose import Request
 from detfit.config.schema import Config
 from detfit.data.coco_json import read_results, with_user_ids
+from detfit.data.contrast import warn_of_other_scaling
 from detfit.data.dataset import Dataset
 from detfit.data.index import Split
 from detfit.data.intake import announce, load_annotations, load_dataset
+from detfit.data.scaling import Scaling
 from detfit.distributed import collectives
 from detfit.distributed.external import run_as_rank
 from detfit.distributed.launch import launch
@@ -120,7 +122,9 @@ def _plan(request: Request) -> _Task:
     dataset.require_objects(split, masks=False)
     if model.config.model.masks and not dataset.splits[split].objects.has_mask.any():
         logger.warning(f"The {split} split has no masks, so the mask metrics are null.")
-    return _Task(model, dataset, split, _open_baseline(request, dataset.splits[split]))
+    images = dataset.splits[split]
+    warn_of_other_scaling(len(images), images.path, images.scaling)
+    return _Task(model, dataset, split, _open_baseline(request, images))
 
 
 def _open_baseline(request: Request, split: Split) -> StoredModel | list[Row] | None:
@@ -180,6 +184,7 @@ def _validate(stored: StoredModel, dataset: Dataset, split: str, context: RankCo
         model = stored.build().to(context.device)
     precision = resolve_precision(config, context.device.type == "cuda")
     resize = resize_for(config, spec, model.pad_multiple)
+    dataset = dataset.with_scaling(Scaling.of(config.data))  # a baseline has its own
     images = dataset.splits[split]
     check_shared_memory(images, resize, None, config.micro_batch_size, config.data.workers, context.topology)
     validation = Validation(dataset, split, spec.classes, resize, config, context)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from detfit.config.compose import Request
+from detfit.data.scaling import Scaling
 from detfit.errors import UserError, first_line
 from detfit.inference.stored import StoredModel, checkpoint_path, open_model
 from detfit.messages import logger
@@ -40,8 +41,9 @@ def _onnx(stored: StoredModel) -> bytes:
     if not getattr(model, "traceable", False):
         raise UserError(f"Only the R-CNNs and DETR can be exported to ONNX, and this model is neither. {remedy}")
     resize = resize_for(stored.config, stored.spec, model.pad_multiple)
+    scaling = Scaling.of(stored.config.data)
     try:
-        graph = to_onnx(model, resize, stored.config.model.masks, model.score_threshold)
+        graph = to_onnx(model, resize, stored.config.model.masks, model.score_threshold, *scaling)
     except Exception as error:  # the exporter and the runtime each have errors of their own
         raise UserError(f"This model cannot be exported to ONNX: {first_line(error)}\n{remedy}") from error
     logger.info("onnxruntime agrees with PyTorch at two image sizes, and with no detections.")
@@ -50,6 +52,7 @@ def _onnx(stored: StoredModel) -> bytes:
         "category_ids": stored.spec.category_ids,
         "threshold": stored.threshold,
     }
+    about |= {name: value for name, value in scaling._asdict().items() if value}
     if (tiles := stored.config.tiles).size:
         about["tiles"] = {"size": tiles.size, "overlap": tiles.overlap, "whole_image": tiles.whole_image > 0}
     for name, value in about.items():

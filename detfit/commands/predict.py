@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from detfit.config.compose import Request
+from detfit.data.contrast import warn_of_other_scaling
+from detfit.data.scaling import Scaling
 from detfit.distributed import collectives
 from detfit.distributed.external import run_as_rank
 from detfit.distributed.launch import launch
@@ -13,7 +15,7 @@ from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
 from detfit.inference.bulk import PICTURES, PredictJob, chunk_size, describe, predict_share
 from detfit.inference.results import IMAGES, PREDICTIONS, PRELABELS, UNCERTAIN, write_results
-from detfit.inference.sources import find_source
+from detfit.inference.sources import ImageFiles, find_source
 from detfit.inference.stored import open_model
 from detfit.messages import logger
 from detfit.models.precision import limit_kernel_caches
@@ -52,7 +54,10 @@ def _plan(request: Request, held: ExitStack) -> PredictJob:
     model = open_model(request, "predict")
     config = model.config
     run_dir = Path(config.run_dir) if config.run_dir else None
-    source = find_source(config.source, config.data.exif == "apply", leave_out=run_dir and run_dir / PICTURES)
+    scaling = Scaling.of(config.data)
+    source = find_source(config.source, config.data.exif == "apply", scaling, run_dir and run_dir / PICTURES)
+    if isinstance(source, ImageFiles):
+        warn_of_other_scaling(source.count(), lambda position: source.root / source.files[position], scaling)
     goes_on = run_dir is not None and Journal.is_in(run_dir)
     folder = held.enter_context(output_folder(config.run_dir, "predict", () if goes_on else _OUTPUTS))
     journal = Journal.open(folder, describe(model, source), chunk_size(config))

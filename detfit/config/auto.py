@@ -14,6 +14,8 @@ STAND_INS: dict[str, Any] = {
     "image_size": None,
     "tiles.size": None,
     "data.balance": 0,
+    "data.bands": None,
+    "data.pixel_range": None,
     "val.every_epochs": 1,
     "backbone.name": AUTO,
     "backbone.freeze": 0,

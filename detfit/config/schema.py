@@ -156,6 +156,8 @@ class Data(Section):
     holdout: Recipe[Annotated[float, Field(gt=0, lt=1)]]
     crowd_as_objects: Recipe[bool]
     exif: Recipe[Literal["apply", "ignore"]]
+    bands: Recipe[Annotated[list[Whole], BeforeValidator(_as_list), Field(min_length=1, max_length=3)] | None]
+    pixel_range: Recipe[tuple[float, float] | None]
     max_unreadable: Operational[Whole]
     workers: Placement[Whole | None]
 
@@ -163,6 +165,12 @@ class Data(Section):
     def _root_or_sources(self) -> Self:
         if self.root and self.sources:
             raise ValueError("data.root and data.sources are both set; set data.root=null or data.sources=[]")
+        return self
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("data.pixel_range is [black, white]; make its second value the larger")
         return self
 
 

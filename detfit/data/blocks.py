@@ -18,6 +18,7 @@ from filelock import FileLock
 from PIL import Image
 
 from detfit.data.images import UnreadableImageError, decode
+from detfit.data.scaling import AS_VIEWED, Scaling
 from detfit.errors import UserError
 from detfit.storage import atomic_write, cache_folder
 from detfit.structures import Size
@@ -28,22 +29,25 @@ _AS_JPEG = {"format": "JPEG", "quality": 97, "subsampling": 0}
 _AS_PNG = {"format": "PNG", "compress_level": 1}
 
 
-def read_window(path: Path, declared: Size, apply_exif: bool, box: Sequence[float], size: Size) -> Image.Image:
+def read_window(
+    path: Path, declared: Size, apply_exif: bool, box: Sequence[float], size: Size, scaling: Scaling = AS_VIEWED
+) -> Image.Image:
     """The part x1 y1 x2 y2 of an image, in the pixels of its `declared` size, resized to `size`."""
-    archive = _archive_of(path, declared, apply_exif)
+    archive = _archive_of(path, declared, apply_exif, scaling)
     try:
         return _window(archive, declared, box, size)
     except (OSError, KeyError, ValueError, zipfile.BadZipFile):  # not made yet, deleted since, or damaged
-        _cut_once(archive, lambda: decode(path, declared, apply_exif), path.suffix.lower() in (".jpg", ".jpeg"))
+        lossy = path.suffix.lower() in (".jpg", ".jpeg")
+        _cut_once(archive, lambda: decode(path, declared, apply_exif, 0, scaling), lossy)
         return _window(archive, declared, box, size)
 
 
-def _archive_of(path: Path, declared: Size, apply_exif: bool) -> Path:
+def _archive_of(path: Path, declared: Size, apply_exif: bool, scaling: Scaling) -> Path:
     try:
         status = path.stat()
     except OSError as error:
         raise UnreadableImageError(error.strerror) from error
-    key = json.dumps([str(path.absolute()), status.st_size, status.st_mtime_ns, declared, apply_exif])
+    key = json.dumps([str(path.absolute()), status.st_size, status.st_mtime_ns, declared, apply_exif, scaling])
     return cache_folder() / "blocks" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.zip"
 
 

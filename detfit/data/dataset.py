@@ -11,6 +11,7 @@ import numpy as np
 from detfit.data.formats.names import stem_of
 from detfit.data.index import Split, UserId
 from detfit.data.problems import Problems
+from detfit.data.scaling import Scaling
 from detfit.errors import UserError
 from detfit.messages import listing, logger
 
@@ -28,6 +29,13 @@ class Dataset:
     def category_ids(self) -> list[UserId]:
         """The ids for outputs that belong to no split: those of the first training source."""
         return list(next(iter(self.splits.values())).sources[0].category_ids)
+
+    @property
+    def scaling(self) -> Scaling:
+        return next(iter(self.splits.values())).scaling
+
+    def with_scaling(self, scaling: Scaling) -> "Dataset":
+        return replace(self, splits={name: replace(split, scaling=scaling) for name, split in self.splits.items()})
 
     @property
     def max_detections(self) -> int:

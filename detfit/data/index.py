@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from detfit.config.schema import Target
+from detfit.data.scaling import AS_VIEWED, Scaling
 from detfit.structures import Size
 
 UserId = int | str
@@ -124,6 +125,7 @@ class Split:
     images: Images
     objects: Objects
     sources: tuple[SourceInfo, ...]
+    scaling: Scaling = AS_VIEWED
 
     def __len__(self) -> int:
         return len(self.images.sizes)
@@ -171,7 +173,7 @@ class Split:
         objects = replace(self.objects, labels=np.asarray(new_labels, np.int64)[self.objects.labels])
         if (objects.labels < 0).any():
             objects = objects.take(np.flatnonzero(objects.labels >= 0))
-        return Split(self.images, objects, tuple(sources))
+        return replace(self, objects=objects, sources=tuple(sources))
 
     @staticmethod
     def concatenate(splits: Sequence["Split"]) -> "Split":
@@ -181,7 +183,8 @@ class Split:
         starts = np.cumsum([0, *map(len, splits)])
         images = [replace(split.images, sources=split.images.sources + i) for i, split in enumerate(splits)]
         objects = [replace(split.objects, images=split.objects.images + starts[i]) for i, split in enumerate(splits)]
-        return Split(Images.concatenate(images), Objects.concatenate(objects), tuple(s.sources[0] for s in splits))
+        sources = tuple(split.sources[0] for split in splits)
+        return Split(Images.concatenate(images), Objects.concatenate(objects), sources, splits[0].scaling)
 
     def digest(self) -> str:
         """Changes with the file names, the annotations and the sampling weights, but not when the dataset moves."""

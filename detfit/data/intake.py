@@ -26,6 +26,7 @@ from detfit.data.index import Images, SourceInfo, Split, UserId
 from detfit.data.locate import find_images, images_as_declared, measure_images, name_unannotated_images
 from detfit.data.problems import Problems
 from detfit.data.repair import repair_objects
+from detfit.data.scaling import Scaling
 from detfit.errors import UserError
 from detfit.messages import logger
 
@@ -199,7 +200,7 @@ def _merge(sources: list[_ReadSource], config: Data, problems: Problems, with_va
         for name, split in splits.items():
             by_split[name].append(split)
     merged = {name: Split.concatenate(splits) for name, splits in by_split.items() if splits}
-    dataset = Dataset(tuple(classes), merged, problems, config.exif == "apply")
+    dataset = Dataset(tuple(classes), merged, problems, config.exif == "apply").with_scaling(Scaling.of(config))
     kept = [class_name(name) for name in config.classes or classes if name not in unused]
     return dataset.keep_classes(kept) if config.classes or unused else dataset
 

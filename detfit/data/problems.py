@@ -53,6 +53,12 @@ MESSAGES = {
     "mostly_tiny": "boxes, which is most, are under a pixel wide or high. Check the units of the coordinates",
     "mostly_clipped": "boxes, which is most, reach past their image or have no area in it. Check the order and units "
     "of the coordinates, and whether the images were resized",
+    "mostly_flat": "sampled pictures with objects, which is most, are nearly flat: dark, white or one grey. Look at "
+    "the samples that check draws, and at data.pixel_range and data.bands",
+    "deep_image": "sampled images are not 8-bit, and could come out dark. They are scaled by data.pixel_range",
+    "fourth_band": "sampled images have a second or fourth channel that is marked as alpha and is hardly ever opaque. "
+    "It is taken for a band, and data.bands picks up to three",
+    "many_bands": "sampled images have other bands or pages than a picture has, and data.bands picks up to three",
     "box_only": "objects have a box and no mask, and train the boxes only",
     "parent_category": "unused parent categories were dropped",
     "placeholder_class": "classes stand for the background and have no objects, and were dropped",

@@ -35,7 +35,8 @@ class SampleReader:
         """Inference decodes in full, so that a file and its pixels in memory give the same result."""
         if item := self._own.item(self.split, position):
             return F.to_pil_image(item.image)
-        return decode(self.split.path(position), self.split.size(position), self.apply_exif, longest)
+        split = self.split
+        return decode(split.path(position), split.size(position), self.apply_exif, longest, split.scaling)
 
     def sample(self, position: int, transform: TransformParams, seed: int = 0) -> Sample:
         size = self.split.size(position)
@@ -44,8 +45,8 @@ class SampleReader:
             image = transform.image(F.to_pil_image(item.image))
             return Sample(image, position, self._own_target(item, position, transform), seed)
         if self.tiled:
-            box = transform.window(size).tolist()
-            window = read_window(self.split.path(position), size, self.apply_exif, box, transform.size)
+            path, box = self.split.path(position), transform.window(size).tolist()
+            window = read_window(path, size, self.apply_exif, box, transform.size, self.split.scaling)
             image = transform.finish(F.pil_to_tensor(window))
         else:
             image = transform.image(self.image(position, max(transform.resized)))

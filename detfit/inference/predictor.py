@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from detfit.data.drawing import draw, shapes_of_rows
 from detfit.data.images import UnreadableImageError, decode, to_rgb
 from detfit.data.masks import rle_pixels
+from detfit.data.scaling import Raster, Scaling
 from detfit.errors import UserError
 from detfit.inference.runner import Runner
 from detfit.inference.stored import StoredModel
@@ -20,7 +21,10 @@ from detfit.models.build import ModelSpec
 from detfit.structures import Row
 
 ImageLike = str | Path | Image.Image | np.ndarray
-"""An array is (H, W), (H, W, 3) RGB or (H, W, 4), of uint8, of uint16, or of floats in 0..1."""
+"""An array is (H, W), (H, W, 3) RGB or (H, W, 4), of uint8, of uint16, or of floats in 0..1.
+
+For a model with a `data.pixel_range` or `data.bands`, it is (H, W) or (H, W, bands) with the values of a training file.
+"""
 
 _CHANNEL_AXES = ((), (1,), (3,), (4,))
 
@@ -92,14 +96,25 @@ class Predictor:
         return [Prediction(*pair, self._spec, self._config.model.masks) for pair in zip(pictures, ranked, strict=True)]
 
     def _picture(self, image: object) -> Image.Image:
-        apply_exif = self._config.data.exif == "apply"
+        try:
+            return self._decoded(image)
+        except ValueError as error:
+            raise UserError(f"Cannot predict on this image: {error}. Give one like the training images.") from error
+
+    def _decoded(self, image: object) -> Image.Image:
+        apply_exif, scaling = self._config.data.exif == "apply", Scaling.of(self._config.data)
         if isinstance(image, str | Path):
             try:
-                return decode(Path(image), apply_exif=apply_exif)
+                return decode(Path(image), apply_exif=apply_exif, scaling=scaling)
             except UnreadableImageError as error:
                 raise UserError(f"Cannot read {image}: {error}. Give the path of an image file.") from error
         if isinstance(image, Image.Image):
-            return to_rgb(ImageOps.exif_transpose(image) if apply_exif else image.copy())
+            return to_rgb(ImageOps.exif_transpose(image) if apply_exif else image.copy(), scaling)
+        is_numbers = isinstance(image, np.ndarray) and image.size and image.ndim in (2, 3) and image.dtype.kind in "uif"
+        if is_numbers and scaling.applies_to((raster := Raster.of_array(np.asarray(image))).deep):
+            if raster.bands > min(raster.size):
+                raise ValueError(f"it has the shape {np.shape(image)}, and the bands have to come last")
+            return scaling.picture(raster)
         if isinstance(image, np.ndarray) and image.size and image.ndim > 1 and image.shape[2:] in _CHANNEL_AXES:
             white = {"uint8": 255, "uint16": 65535}.get(image.dtype.name, 1)
             if image.min() >= 0 and image.max() <= white:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from detfit.data.coco_json import JsonList
+from detfit.data.scaling import Scaling
 from detfit.data.writers.dataset import write_dataset
 from detfit.data.writers.records import Categories, LabelledImage
 from detfit.inference.bulk import PICTURES, PredictJob, annotated
@@ -49,7 +50,8 @@ def write_results(job: PredictJob, folder: Path) -> Totals:
         splits = {"train": _with_progress(images, "pre-labels", len(order))}
         (folder / PRELABELS).mkdir()
         categories = Categories(spec.classes, spec.category_ids)
-        write_dataset(folder / PRELABELS, config.to, splits, categories, config.data.exif == "apply", simplify=True)
+        apply_exif, scaling = config.data.exif == "apply", Scaling.of(config.data)
+        write_dataset(folder / PRELABELS, config.to, splits, categories, apply_exif, scaling, simplify=True)
     return Totals(detections, len(order), len(uncertainties))
 
 

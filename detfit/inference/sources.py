@@ -13,6 +13,7 @@ from PIL import Image
 from detfit.data.formats.draft import ids_from_files
 from detfit.data.formats.tree import Tree
 from detfit.data.images import SUFFIXES, decode
+from detfit.data.scaling import AS_VIEWED, Scaling
 from detfit.errors import UserError
 from detfit.inference import video
 from detfit.messages import listing, logger
@@ -28,6 +29,7 @@ class ImageFiles:
     root: Path
     files: list[str]
     apply_exif: bool
+    scaling: Scaling
 
     def count(self) -> int:
         return len(self.files)
@@ -37,7 +39,7 @@ class ImageFiles:
         numbers = ids if all(isinstance(own, int) for own in ids) else range(1, len(ids) + 1)
         del ids
         for image_id, file in zip(numbers, self.files, strict=True):
-            read = partial(decode, self.root / file, apply_exif=self.apply_exif)
+            read = partial(decode, self.root / file, apply_exif=self.apply_exif, scaling=self.scaling)
             yield Item({"id": image_id, "file_name": file}, read)
 
 
@@ -62,14 +64,17 @@ class VideoFiles:
 Source = ImageFiles | VideoFiles
 
 
-def find_source(source: str | None, apply_exif: bool, leave_out: Path | None = None) -> Source:
+def find_source(
+    source: str | None, apply_exif: bool, scaling: Scaling = AS_VIEWED, leave_out: Path | None = None
+) -> Source:
     """The images of a file, folder or pattern, or its videos if it has no images. Nothing under `leave_out` counts."""
     if source is None:
         raise UserError("predict needs images. Add source=FILE, source=DIR or 'source=DIR/*.jpg'.")
     path = Path(source)
     if path.is_file():
-        is_video = path.suffix.lower() in video.SUFFIXES
-        return VideoFiles(path.parent, [path.name]) if is_video else ImageFiles(path.parent, [path.name], apply_exif)
+        if path.suffix.lower() in video.SUFFIXES:
+            return VideoFiles(path.parent, [path.name])
+        return ImageFiles(path.parent, [path.name], apply_exif, scaling)
     if path.is_dir():
         found = [os.path.join(path, file) for file in Tree(path).files]  # noqa: PTH118
     else:
@@ -85,4 +90,4 @@ def find_source(source: str | None, apply_exif: bool, leave_out: Path | None = N
     chosen = images or videos
     root = path if path.is_dir() else Path(os.path.commonpath({file.rpartition("/")[0] or "/" for file in chosen}))
     files = [os.path.relpath(file, root) for file in chosen]
-    return ImageFiles(root, files, apply_exif) if images else VideoFiles(root, files)
+    return ImageFiles(root, files, apply_exif, scaling) if images else VideoFiles(root, files)

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx
@@ -22,19 +22,27 @@ _TOLERANCES = (0.5, 2e-3, 0, 0.02)  # boxes in pixels, scores, labels, mask prob
 _LEAST_AGREEING_SHARE = 0.9  # near a tie, the two runtimes' rounding can make NMS keep different boxes
 
 
-def to_onnx(model: Any, resize: Resize, masks: bool, threshold: float) -> onnx.ModelProto:
+def to_onnx(
+    model: Any,
+    resize: Resize,
+    masks: bool,
+    threshold: float,
+    bands: Sequence[int] | None = None,
+    pixel_range: tuple[float, float] | None = None,
+) -> onnx.ModelProto:
     """Export, and raise `ValueError` unless onnxruntime then agrees with PyTorch.
 
     `model` has `predict_traced` and `score_threshold`. The tracing exporter is used because it follows shapes that
     depend on the data. The threshold is an input until the checks are done, so that they can force many detections
-    and none.
+    and none. With `bands` or `pixel_range`, the graph takes a file's own values and scales them as training did.
     """
-    whole, file = _WholeImage(model, resize).eval(), io.BytesIO()
+    whole, file = _WholeImage(model, resize, _Scaling(bands, pixel_range)).eval(), io.BytesIO()
     outputs = ["boxes", "scores", "labels", *["masks"] * masks]
-    axes = {"image": {0: "height", 1: "width"}} | {name: {0: "detections"} for name in outputs}
+    sides = {0: "height", 1: "width"} | ({2: "bands"} if bands or pixel_range else {})
+    axes = {"image": sides} | {name: {0: "detections"} for name in outputs}
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # about constants in the trace, which the checks are there to catch
-        inputs = (_image(200, 260), torch.tensor(_LOW_THRESHOLD))
+        inputs = (whole.scaling.undone(_image(200, 260)), torch.tensor(_LOW_THRESHOLD))
         torch.onnx.export(
             whole,
             inputs,
@@ -52,10 +60,10 @@ def to_onnx(model: Any, resize: Resize, masks: bool, threshold: float) -> onnx.M
     return graph
 
 
-def _verify(graph: bytes, whole: nn.Module) -> None:
+def _verify(graph: bytes, whole: "_WholeImage") -> None:
     session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     for size, threshold in (((151, 333), _LOW_THRESHOLD), ((410, 290), _LOW_THRESHOLD), ((96, 96), 1.0)):
-        image, least = _image(*size), torch.tensor(threshold)
+        image, least = whole.scaling.undone(_image(*size)), torch.tensor(threshold)
         expected = whole(image, least)
         outputs = session.run(None, {"image": image.numpy(), "least_score": least.numpy()})
         found = [torch.from_numpy(array) for array in outputs]
@@ -79,12 +87,39 @@ def _image(height: int, width: int) -> Tensor:
     return F.interpolate(shapes, (height, width))[0].permute(1, 2, 0).contiguous()
 
 
+class _Scaling(NamedTuple):
+    """`Scaling.picture`, in tensors."""
+
+    bands: Sequence[int] | None
+    pixel_range: tuple[float, float] | None
+
+    def __call__(self, image: Tensor) -> Tensor:
+        if self.bands or self.pixel_range:
+            bands, count = self.bands or (0, 1, 2), torch._shape_as_tensor(image)[2]
+            chosen = torch.tensor([bands[min(place, len(bands) - 1)] for place in range(3)])
+            is_colour = count > (1 if self.bands else 2)
+            image = image.index_select(2, chosen * is_colour.long() if max(bands) < 3 else chosen)
+        if self.pixel_range:
+            low, high = self.pixel_range
+            image = ((image.masked_fill(image.isnan(), low).clamp(low, high) - low) * (255 / (high - low))).round()
+        return image
+
+    def undone(self, picture: Tensor) -> Tensor:
+        """An input that gives about this picture."""
+        image = picture[..., torch.arange(max(2, *self.bands or (0,)) + 1) % 3]
+        if self.pixel_range:
+            low, high = self.pixel_range
+            return low + image.float() * ((high - low) / 255)
+        return image
+
+
 class _WholeImage(nn.Module):
-    def __init__(self, model: Any, resize: Resize) -> None:
+    def __init__(self, model: Any, resize: Resize, scaling: _Scaling) -> None:
         super().__init__()
-        self.model, self.resize = model, resize
+        self.model, self.resize, self.scaling = model, resize, scaling
 
     def forward(self, image: Tensor, least_score: Tensor) -> tuple[Tensor, ...]:
+        image = self.scaling(image)
         original = torch._shape_as_tensor(image)[:2].double()
         size = self._resized(original)
         pixels = _Shrink.apply(image.permute(2, 0, 1)[None].float(), torch.cat([torch.tensor([1, 3]), size.long()]))

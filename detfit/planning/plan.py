@@ -55,6 +55,8 @@ def make_plan(
 
     kind, size = ("GPU", "medium") if on_gpu else ("CPU", "small")
     take(Choice({"size": size}, f"the default on a {kind}" * follows_size(auto_keys)))
+    for key, value in dataset.scaling.settings.items():
+        take(Choice({key: value}, "from the training images' pixels" * bool(value)))
     preset, statistics = preset_for(settings["size"]), Statistics.of(dataset)
     if earlier and earlier["model"].get("kind") == settings.get("model.kind"):
         network = {key: value for key, value in flatten(earlier).items() if key in (*preset.network, *_ANCHOR_KEYS)}
@@ -67,7 +69,7 @@ def make_plan(
 
 
 def follows_size(auto_keys: Collection[str]) -> bool:
-    return bool(set(auto_keys) - {"size", "tiles.size", "augment.flip_pairs"})
+    return bool(set(auto_keys) - {"size", "tiles.size", "augment.flip_pairs", "data.bands", "data.pixel_range"})
 
 
 def _default_size(default: Resize, dataset: Dataset) -> int:

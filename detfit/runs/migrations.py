@@ -13,6 +13,8 @@ ADDED_KEYS: dict[str, Any] = {
     "size": "small",
     "tiles": {"size": None, "overlap": 0.25, "whole_image": 0.1},
     "data.balance": 0.0,
+    "data.bands": None,
+    "data.pixel_range": None,
     "model.anchor_ratios": [0.5, 1.0, 2.0],
     "batch_norm": "frozen",
     "augment.mosaic": 0.0,

@@ -5,7 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from detfit.data.contrast import settle_scaling
 from detfit.data.dataset import source_image
+from detfit.data.samples import SampleReader
 from detfit.errors import UserError
 from harness import TINY, checkpoint, run
 from tests.data.exports import mask_of
@@ -47,10 +49,9 @@ def test_trains_from_its_root_alone(real_data, tmp_path, name):
     assert "val/bbox_ap" in checkpoint(tmp_path / "run")["detfit"]["state"]["last_validation"]
 
 
-def test_reported_faults_in_annotations_are_read_rightly_or_named(real_data):
+def test_reported_faults_are_read_rightly_or_named(real_data):
     cases = json.loads((real_data / "reported/expected.json").read_text())
-    cases = {name: expected for name, expected in cases.items() if "contrast" not in expected}
-    assert len(cases) >= 16
+    assert len(cases) >= 22
     for name, expected in cases.items():
         if name in ONLY_NAMED:
             try:
@@ -59,13 +60,17 @@ def test_reported_faults_in_annotations_are_read_rightly_or_named(real_data):
                 said = [str(error)]
             assert expected["or_says"] in "".join(said), name
             continue
-        dataset = load(real_data / "reported" / name)
+        dataset = settle_scaling(load(real_data / "reported" / name), ("data.bands", "data.pixel_range"))
         train, rows = dataset.splits["train"], dataset.splits["train"].object_rows(0)
         assert {key: [len(s), s.counts()["instances"]] for key, s in dataset.splits.items()} == expected["splits"], name
         assert list(dataset.classes) == expected.get("classes", ["thing"]), name
         np.testing.assert_allclose(train.objects.boxes[rows], expected["boxes"], err_msg=name)
         pixels = [mask_of(train, row).sum() for row in rows]
         assert pixels == pytest.approx(expected.get("mask_pixels", [0]), rel=0.02), name
+        if "contrast" in expected:
+            grey, (x, y, width, height) = SampleReader(train, True).image(0).convert("L"), expected["boxes"][0]
+            gap = grey.getpixel((x + width // 2, y + height // 2)) - grey.getpixel((0, 0))
+            assert gap >= expected["contrast"], name
 
 
 def test_no_source_image_lands_on_both_sides_of_the_holdout(real_data):

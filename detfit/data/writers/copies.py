@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, count
 from pathlib import Path, PurePosixPath
 
-from PIL import ExifTags, Image
-
 from detfit.data.formats.names import folded, path_parts
-from detfit.data.images import UnreadableImageError, decode, read_size
+from detfit.data.images import UnreadableImageError, decode, has_orientation, read_size
 from detfit.data.problems import Problems
+from detfit.data.scaling import Scaling
 from detfit.data.writers.records import LabelledImage
 
 _RENAMED = "images share a name with another, and their copies were renamed"
@@ -20,7 +19,7 @@ _LONGEST_STEM = 200
 
 
 def copy_images(
-    images: Iterable[LabelledImage], folder: Path, apply_exif: bool, changes: Problems
+    images: Iterable[LabelledImage], folder: Path, apply_exif: bool, scaling: Scaling, changes: Problems
 ) -> Iterator[LabelledImage]:
     """Yields each image once it is in `folder`, under the name that it has there."""
     folder.mkdir(parents=True)
@@ -28,7 +27,7 @@ def copy_images(
     for image in images:
         stem = _free_stem(image.file, taken)
         try:
-            name = _copy(image, folder, stem, apply_exif, changes)
+            name = _copy(image, folder, stem, apply_exif, scaling, changes)
         except UnreadableImageError as error:
             changes.add(_UNREADABLE, f"{image.file} ({error})")
             continue
@@ -46,19 +45,14 @@ def _free_stem(file: str, taken: set[str]) -> str:
     return next(stem for stem in stems if folded(stem) not in taken)
 
 
-def _copy(image: LabelledImage, folder: Path, stem: str, apply_exif: bool, changes: Problems) -> str:
+def _copy(image: LabelledImage, folder: Path, stem: str, apply_exif: bool, scaling: Scaling, changes: Problems) -> str:
     """Byte for byte, wherever a tool that obeys EXIF then sees the frame of the labels."""
     pixels, suffix = image.pixels, PurePosixPath(image.file).suffix
     if isinstance(pixels, Path):
-        if read_size(pixels) == image.size and (apply_exif or not _has_orientation(pixels)):
+        if read_size(pixels) == image.size and (apply_exif or not has_orientation(pixels)):
             return Path(shutil.copyfile(pixels, folder / f"{stem}{suffix}")).name
-        pixels = decode(pixels, image.size, apply_exif).resize(image.size[::-1])
+        pixels = decode(pixels, image.size, apply_exif, scaling=scaling).resize(image.size[::-1])
         changes.add(_REDRAWN, image.file)
     name = stem + (suffix if suffix.lower() in (".jpg", ".jpeg") else ".png")
     pixels.save(folder / name, quality=_JPEG_QUALITY)
     return name
-
-
-def _has_orientation(path: Path) -> bool:
-    with Image.open(path) as image:
-        return image.getexif().get(ExifTags.Base.Orientation, 1) != 1

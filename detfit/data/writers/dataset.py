@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from detfit.data.problems import Problems
+from detfit.data.scaling import Scaling
 from detfit.data.writers import coco, labelme, yolo
 from detfit.data.writers.copies import copy_images
 from detfit.data.writers.records import Categories, Splits
@@ -14,13 +15,19 @@ WRITERS = {"coco": coco, "yolo": yolo, "labelme": labelme}
 
 
 def write_dataset(
-    root: Path, to: str, splits: Splits, categories: Categories, apply_exif: bool, simplify: bool = False
+    root: Path,
+    to: str,
+    splits: Splits,
+    categories: Categories,
+    apply_exif: bool,
+    scaling: Scaling,
+    simplify: bool = False,
 ) -> None:
     """Fill the empty folder `root`. With `simplify`, masks become polygons that a person can correct."""
     writer, changes, copied = WRITERS[to], Problems(), {}
     for split, images in splits.items():
         outlined = (with_simple_polygons(image, changes) for image in images) if simplify else images
-        copied[split] = copy_images(outlined, root / writer.IMAGES.format(split=split), apply_exif, changes)
+        copied[split] = copy_images(outlined, root / writer.IMAGES.format(split=split), apply_exif, scaling, changes)
     writer.write(root, copied, categories, changes)
     for change, count in changes.counts.items():
         logger.warning(f"{count} {change}: {'; '.join(changes.examples[change])}")

@@ -7,6 +7,7 @@ from typing import Any
 from detfit.config.compose import Request
 from detfit.config.inherit import changes, inherit, typed_so_far
 from detfit.config.schema import Config, Kind
+from detfit.data.contrast import settle_scaling
 from detfit.data.dataset import Dataset
 from detfit.data.intake import announce, load_dataset
 from detfit.data.plan import Sharding, Timeline, images_per_epoch, repeats_for, steps_per_epoch
@@ -51,6 +52,8 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
         require_working_driver()
 
     dataset = load_dataset(config.data)
+    if checkpoint is None:
+        dataset = settle_scaling(dataset, request.auto_keys)
     announce(dataset)
     if checkpoint is None:
         network = build.describe_network(config)
