@@ -117,7 +117,7 @@ def _ends_in_alpha(raster: Raster) -> bool:
     """Programs mark any fourth band as alpha. A real one leaves much of what is visible opaque."""
     alpha = raster.read([raster.bands - 1])
     opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
-    return 4 * np.count_nonzero(alpha >= 0.98 * opaque) > np.count_nonzero(alpha)
+    return bool(4 * np.count_nonzero(alpha >= 0.98 * opaque) > np.count_nonzero(alpha))
 
 
 def _some(values: np.ndarray, count: int) -> np.ndarray:

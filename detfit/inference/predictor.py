@@ -110,11 +110,12 @@ class Predictor:
                 raise UserError(f"Cannot read {image}: {error}. Give the path of an image file.") from error
         if isinstance(image, Image.Image):
             return to_rgb(ImageOps.exif_transpose(image) if apply_exif else image.copy(), scaling)
-        is_numbers = isinstance(image, np.ndarray) and image.size and image.ndim in (2, 3) and image.dtype.kind in "uif"
-        if is_numbers and scaling.applies_to((raster := Raster.of_array(np.asarray(image))).deep):
-            if raster.bands > min(raster.size):
-                raise ValueError(f"it has the shape {np.shape(image)}, and the bands have to come last")
-            return scaling.picture(raster)
+        if isinstance(image, np.ndarray) and image.size and image.ndim in (2, 3) and image.dtype.kind in "uif":
+            raster = Raster.of_array(image)
+            if scaling.applies_to(raster.deep):
+                if raster.size[0] < min(raster.size[1], raster.bands):
+                    raise ValueError(f"it has the shape {image.shape}, and the bands have to come last")
+                return scaling.picture(raster)
         if isinstance(image, np.ndarray) and image.size and image.ndim > 1 and image.shape[2:] in _CHANNEL_AXES:
             white = {"uint8": 255, "uint16": 65535}.get(image.dtype.name, 1)
             if image.min() >= 0 and image.max() <= white:

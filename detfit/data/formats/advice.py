@@ -42,6 +42,8 @@ def cause(file: str, format_name: str | None, tree: Tree) -> str:
 
 def looks_like_annotations(file: str, tree: Tree) -> bool:
     """By its name: a split's or an image's, or one such as `labels.json`."""
+    if folder_of(file) in tree.derived_folders:  # a training run's tables and settings
+        return False
     name = file.rpartition("/")[2]
     return bool(split_named_in(name) or _ANNOTATION_WORDS & set(words(name)) or image_stem(name) in tree.images_by_stem)
 

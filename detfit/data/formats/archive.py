@@ -57,7 +57,7 @@ def _extract(archive: zipfile.ZipFile, folder: Path) -> None:
     shutil.rmtree(partial, ignore_errors=True)  # what a killed process left
     try:
         partial.mkdir()
-        archive.extractall(partial)
+        archive.extractall(partial, members)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element
 from detfit.data.formats import splits
 from detfit.data.formats.documents import number_in, read_lines, read_xml
 from detfit.data.formats.draft import Draft
-from detfit.data.formats.names import image_stem, path_parts, shared_folders, split_named_in, stem_of
+from detfit.data.formats.names import folded, image_stem, path_parts, shared_folders, split_named_in, stem_of
 from detfit.data.formats.shapes import Labelled, Shape, box_around, collect, rotated_box
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
@@ -49,8 +49,9 @@ def _listed(list_file: Path, tree: Tree, problems: Problems) -> list[Path]:
     for file in tree.with_suffix(".xml"):
         by_stem.setdefault(image_stem(file), []).append(file)
 
-    def nearness(file: str, name: str) -> tuple[int, int]:
-        return shared_folders(file, name), len(os.path.commonpath([tree.root / file, list_file]))
+    def nearness(file: str, name: str) -> tuple[int, int, int]:
+        named = len(set(path_parts(folded(name))[:-1]).intersection(path_parts(folded(file))))
+        return shared_folders(file, name), named, len(os.path.commonpath([tree.root / file, list_file]))
 
     files = []
     for name in read_lines(list_file, problems):
