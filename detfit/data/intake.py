@@ -20,10 +20,17 @@ from detfit.data.formats.archive import unpacked
 from detfit.data.formats.conventions import cut_holes, settle_coordinates
 from detfit.data.formats.draft import Draft, class_name, same_id
 from detfit.data.formats.layout import SplitFiles, find_layout
+from detfit.data.formats.lists import listed_splits
 from detfit.data.formats.names import SPLITS, folder_of
 from detfit.data.formats.tree import Tree
 from detfit.data.index import Images, SourceInfo, Split, UserId
-from detfit.data.locate import find_images, images_as_declared, measure_images, name_unannotated_images
+from detfit.data.locate import (
+    find_images,
+    images_as_declared,
+    measure_images,
+    name_unannotated_images,
+    name_untrainable_images,
+)
 from detfit.data.problems import Problems
 from detfit.data.repair import repair_objects
 from detfit.data.scaling import Scaling
@@ -129,9 +136,26 @@ def _read_files(root: Path, source: Source, config: Data, problems: Problems) ->
     if not total:
         raise UserError(f"The annotations under {root} list no images. Export the dataset again, with its images.")
     if not source.train.annotations:
-        used = {part.images.files.string(row) for part in parts.values() for row in range(len(part.images.sizes))}
-        name_unannotated_images(used.union(*(part.other_files for part in parts.values())), tree, problems)
+        used = {file for part in parts.values() for file in (*_files(part), *part.other_files)}
+        name_unannotated_images(used, tree, problems)
+        if "train" in parts:
+            parts |= _divided(parts["train"], listed_splits(tree, list(parts)))
+    if "train" in parts:
+        name_untrainable_images({name: _files(part) for name, part in parts.items()}, problems)
     return parts
+
+
+def _files(part: Indexed) -> list[str]:
+    return [part.images.files.string(row) for row in range(len(part.images.sizes))]
+
+
+def _divided(train: Indexed, split_of: dict[str, str]) -> dict[str, Indexed]:
+    names = np.array([split_of.get(file, "train") for file in _files(train)], str)
+    if (names == names[:1]).all():  # whatever it is called, it is one set
+        return {}
+    whole = Split(train.images, train.objects, ())
+    splits = {name: whole.keep_images(names == name) for name in SPLITS if name == "train" or name in names}
+    return {name: train._replace(images=split.images, objects=split.objects) for name, split in splits.items()}
 
 
 def _read_split(files: SplitFiles, name: str, annotated: list[str], tree: Tree, config: Data) -> Indexed:

@@ -3,14 +3,14 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from detfit.data.formats.draft import Draft, DraftImage, id_order
-from detfit.data.formats.names import folder_of, split_named_in, stem_of
+from detfit.data.formats.names import folder_of, mentions_test, split_named_in, stem_of
 from detfit.data.formats.search import ImageSearch
 from detfit.data.formats.tree import Tree
 from detfit.data.images import MAX_PIXELS, UnreadableImageError, read_size
@@ -43,10 +43,19 @@ def find_images(
     files = [path.removeprefix(f"{tree.root}/") for path in paths if path]
     shared = [file for file, uses in Counter(files).items() if uses > 1]
     problems.add_many("shared_image", len(shared), shared)
-    if split == "train" and len(places := {split_named_in(folder) for folder in set(map(folder_of, files))}) > 1:
-        strays = [file for file in files if split_named_in(folder_of(file)) in places & {"val", "test"}]
-        problems.add_many("foreign_image", len(strays), strays)
     return paths
+
+
+def name_untrainable_images(files: Mapping[str, Sequence[str]], problems: Problems) -> None:
+    """Training images that another split has too, or that lie in a folder named for one. `files` has each split's."""
+    others = {file for split, own in files.items() if split != "train" for file in own}
+    twice = [file for file in files["train"] if file in others]
+    problems.add_many("in_two_splits", len(twice), twice)
+    folders = set(map(folder_of, files["train"]))
+    places = {folder: split_named_in(folder) or "test" * mentions_test(folder) for folder in folders}
+    if len(set(places.values())) > 1:
+        strays = [file for file in files["train"] if places[folder_of(file)] in ("val", "test")]
+        problems.add_many("foreign_image", len(strays), strays)
 
 
 def name_unannotated_images(used: Collection[str], tree: Tree, problems: Problems) -> None:

@@ -18,6 +18,7 @@ MESSAGES = {
     "unannotated_image": "images have no annotations in any split, and are left out. To train on one as a negative, "
     "give it an empty annotation",
     "foreign_image": "training images lie in a validation or test folder. To keep them apart, divide the annotations",
+    "in_two_splits": "training images are in the validation or test split too. Remove them from one of the two",
     "unfinished_task": "tasks were skipped or never annotated, and are left out",
     "several_annotations": "tasks have several annotations; the ground truth, or else the last, was read",
     "misnamed_labels": "folders of labels do not mirror their images' folder, and were matched by file names",
@@ -44,6 +45,8 @@ MESSAGES = {
     "cut_hole": "polygons have a hole by their area, which was cut out",
     "filled_hole": "polygons have a part inside another, which is filled. If it is a hole, save the mask as RLE",
     "single_valued_mask": "masks have one value each, and so one object, however many regions it has",
+    "smoothed_mask": "masks have many values that cover only thin lines, as smoothing leaves, and each is an object. "
+    "Save them without smoothing or JPEG, and resize with the nearest neighbour",
     "bad_polygon": "polygons have under three points or impossible coordinates, and were dropped",
     "bad_rle": "RLE masks are empty, damaged or not the size of their image, and were dropped",
     "derived_box": "boxes were missing, and were derived from their masks",

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.data.test_layouts import ROW, files, write_voc, write_yolo
 from tests.helpers import coco, load, write_coco, write_image, write_text
 
 BOX = [10, 20, 30, 40]
+EXPERIMENTS = Path(__file__).parents[2] / "configs/experiment"
 OUTER, INNER = [10, 20, 40, 20, 40, 60, 10, 60], [20, 30, 20, 40, 30, 40, 30, 30]
 
 
@@ -108,6 +110,11 @@ def test_yolo_rows_with_more_than_the_geometry(tmp_path, row, masks, problem):
     assert (dataset.splits["train"].objects.has_mask.tolist(), dataset.problems.counts) == ([masks], {problem: 1})
 
 
+def test_yolo_rows_of_which_only_some_have_a_track_id(tmp_path):
+    dataset = load(write_yolo(tmp_path, f"{ROW} 0.87 3\n0 0.5 0.5 0.2 0.25 0.4"))
+    np.testing.assert_allclose(dataset.splits["train"].objects.boxes, [BOX, [40, 30, 20, 20]])
+
+
 @pytest.mark.parametrize(
     ("rows", "problems"),
     [
@@ -147,6 +154,15 @@ def test_voc_polygons_and_rotations(tmp_path, geometry, pixels):
     split = load(tmp_path).splits["train"]
     np.testing.assert_allclose(split.objects.boxes, [BOX])
     assert mask_of(split, 0).sum() == pixels
+
+
+def test_voc_in_capitals_and_with_a_point(tmp_path):
+    box = "<BndBox><XMin>10</XMin><YMin>20</YMin><XMax>40</XMax><YMax>60</YMax></BndBox>"
+    objects = "".join(f"<Object><Name>a</Name>{shape}</Object>" for shape in (box, "<point><x>1</x><y>2</y></point>"))
+    write_text(write_voc(tmp_path) / "Annotations/1.xml", f"<Annotation>{objects}</Annotation>")
+    dataset = load(tmp_path)
+    assert dataset.splits["train"].objects.boxes.tolist() == [BOX]
+    assert dataset.problems.examples["unsupported_shape"] == ["1, object 2 (point)"]
 
 
 @pytest.mark.parametrize("name", ["coco", "voc", "labelme", "csv", "masks"])
@@ -189,12 +205,49 @@ def test_two_darknet_tasks_are_both_read_and_differing_classes_are_named(tmp_pat
         ("myValImages", "val"),
         ("eval", "val"),
         ("testA", "test"),
+        ("dev", "val"),
+        ("test-dev2017", "test"),
         ("train/eval.json", "train"),
         ("latest/contest/interval/trainval.json", None),
     ],
 )
 def test_split_names(path, split):
     assert split_named_in(path) == split
+
+
+@pytest.mark.parametrize("name", ["coco", "yolo", "voc", "labelme", "cvat_polygons", "csv", "masks"])
+@pytest.mark.parametrize(
+    ("lists", "held"),
+    [
+        ({"train.txt": "a\r\nc", "val.txt": "\nb\n"}, "val"),
+        ({"ImageSets/Segmentation/trainval.txt": "a\nc", "ImageSets/Main/test.txt": "b"}, "test"),
+        ({"test.txt": "C:\\set\\images\\b.jpg"}, "test"),
+    ],
+)
+def test_lists_of_names_divide_any_format(tmp_path, name, lists, held):
+    for file, text in lists.items():
+        write_text(tmp_path / file, text)
+    dataset = load(export(tmp_path, name))
+    assert files(dataset) == {"train": ["images/a.jpg", "images/c.jpg"], held: ["images/b.jpg"]}
+    assert [split.objects.images.tolist() for split in dataset.splits.values()] == [[0, 0], [0]]
+
+
+def test_a_folder_without_a_splits_name_only_trains_and_is_questioned_if_it_may_be_a_test(tmp_path):
+    for folder in ("train", "val_a", "val_b", "finaltestpics"):
+        write_voc(tmp_path, folder, folder, folder)
+    dataset = load(tmp_path)
+    assert files(dataset)["val"] == ["val_a/val_a.jpg", "val_b/val_b.jpg"]
+    assert dataset.problems.examples == {"foreign_image": ["finaltestpics/finaltestpics.jpg"]}
+
+
+def test_a_training_image_that_is_in_another_split_too_is_named(tmp_path):
+    write_json(write_coco(tmp_path, images=[{}, {}]) / "test.json", coco())
+    assert load(tmp_path).problems.examples == {"in_two_splits": ["images/1.jpg"]}
+
+
+def test_the_folder_around_a_zips_content_names_no_split(tmp_path):
+    write_coco(write_coco(tmp_path / "set/test_project"), file="val.json", folder="val")
+    assert files(load(shutil.make_archive("set", "zip", "set"))) == {"train": ["images/1.jpg"], "val": ["val/1.jpg"]}
 
 
 def test_no_remedy_trains_on_a_test_split(tmp_path):
@@ -267,11 +320,26 @@ def test_names_written_as_urls(tmp_path, written, on_disk):
     assert files(load(tmp_path)) == {"train": [f"images/{on_disk}"]}
 
 
+def test_an_image_that_has_only_a_url(tmp_path):
+    write_coco(tmp_path, images=[{"file_name": None, "coco_url": "https://example.com/train2017/1.jpg"}])
+    assert files(load(tmp_path)) == {"train": ["images/1.jpg"]}
+
+
+@pytest.mark.parametrize("mask", ["masks/a.tif", "masks/other.png", "a_mask.png"])
+def test_masks_that_are_not_read_are_named(tmp_path, mask):
+    for file in ("a.png", mask):
+        write_image(tmp_path / file)
+    with pytest.raises(UserError, match=f"{mask} is not read as a mask"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("file", "text", "cause"),
     [
         ("val.json", " \n", "val.json is empty"),
         ("val.json", '// by hand\n{"images": []}', "val.json begins with a comment"),
+        ("val.json", '{"url": "a://b",\n"x": 1 // by hand\n}', "val.json is not valid JSON: line 2 has a comment"),
+        ("x.json", '[{"image_id": 1, "score": 1}]', "x.json has a model's detections"),
         ("val.json", "{'images': []}", "val.json is not valid JSON"),
         ("val.json", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (
@@ -320,3 +388,8 @@ def test_an_empty_background_is_no_class(tmp_path, used, classes, ids):
         ids,
         [0],
     )
+
+
+@pytest.mark.parametrize("file", sorted(EXPERIMENTS.glob("*.yaml")), ids=lambda file: file.stem)
+def test_every_experiment_pairs_sides_unasked(file):
+    assert "augment.flip_pairs" in compose([f"+experiment={file.stem}"]).auto_keys

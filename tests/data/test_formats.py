@@ -8,7 +8,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from detfit.errors import UserError
 from tests.data import exports
@@ -138,6 +138,12 @@ def test_labelme_with_its_image_inside_and_a_damaged_file(tmp_path):
     truncate(export(tmp_path / "cut", "labelme") / "images/b.json")
     with pytest.raises(UserError, match=r"b\.json is not valid JSON"):
         load(tmp_path / "cut")
+
+
+def test_labelme_with_a_long_image_before_its_shapes(tmp_path):
+    shapes = [{"label": "cat", "shape_type": " Rectangle", "points": [[10, 20], [40, 60]]}]
+    write_json(tmp_path / "a.json", {"imageData": "A" * 2**17, "imagePath": "a.jpg", "shapes": shapes})
+    assert read(tmp_path)[0] == [("cat", BOX, 0)]
 
 
 def write_via(root, *regions):
@@ -300,6 +306,12 @@ def test_a_mask_file_for_each_object(tmp_path):
     assert split.name(1) == "b/images/b.png"
 
 
+def test_a_smoothed_mask_is_questioned(tmp_path):
+    smoothed = Image.fromarray(two_objects(0, 255, 0)).filter(ImageFilter.GaussianBlur(1))
+    write_png(tmp_path / "masks/a.png", np.asarray(smoothed))
+    assert read(tmp_path)[1].examples["smoothed_mask"] == ["masks/a.png"]
+
+
 def test_binary_masks_are_questioned(tmp_path):
     for stem in "ab":
         write_image(tmp_path / f"images/{stem}.jpg")
@@ -319,12 +331,34 @@ def test_binary_masks_are_questioned(tmp_path):
         'image_id,width,height,bbox,label\na,100,80,"[10.0, 20.0, 30.0, 40.0]",big cat',
         "a.jpg,10,20,40,60,big cat",
         "a.jpg,,,,,\na.jpg,10,20,40,60,big cat",
+        "a.jpg;10;20;40;60;big cat",
+        "name,label,x0,y0,x1,y1\na.jpg,big cat,10,20,40,60\nname,label,x0,y0,x1,y1",
+        "file,class,xmin,ymin,xmax,ymax,width,height\na.jpg,big cat,10,20,40,60,30,40",
     ],
-    ids=["spreadsheet", "quoted", "sides", "centres", "fractions", "one column", "no header", "negative first"],
+    ids=[
+        "spreadsheet",
+        "quoted",
+        "sides",
+        "centres",
+        "fractions",
+        "one column",
+        "no header",
+        "negative first",
+        "semicolons",
+        "joined",
+        "box sides",
+    ],
 )
 def test_csv_forms(tmp_path, text):
     write_text(tmp_path / "boxes.csv", text)
     assert read(tmp_path)[0] == [("big cat", BOX, 0)]
+
+
+def test_csv_boxes_follow_an_image_that_was_resized(tmp_path):
+    write_text(tmp_path / "a.csv", "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,200,160,cat,20,40,80,120")
+    write_image(tmp_path / "a.jpg")
+    split = load(tmp_path).splits["train"]
+    assert (split.size(0), split.objects.boxes.tolist()) == ((160, 200), [[20, 40, 60, 80]])
 
 
 @pytest.mark.parametrize(

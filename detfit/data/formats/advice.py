@@ -8,7 +8,7 @@ from typing import Any
 
 from detfit.data.formats import box_table
 from detfit.data.formats.documents import read_head, read_json, read_xml
-from detfit.data.formats.names import folder_of, image_stem, split_named_in, words
+from detfit.data.formats.names import folder_of, image_stem, mentions_test, split_named_in, words
 from detfit.data.formats.splits import Reading
 from detfit.data.formats.tree import Tree
 from detfit.data.formats.yolo_rows import looks_like_row
@@ -17,12 +17,13 @@ from detfit.errors import UserError
 
 _MOST_CHOICES = 10
 _ANNOTATION_WORDS = {"annotations", "annotation", "instances", "labels", "coco"}
-_TEST = re.compile("(?<!la)(?<!con)test", re.IGNORECASE)
 
 
 def cause(file: str, format_name: str | None, tree: Tree) -> str:
     """Why a file of this format, or of none, is not read."""
     path = tree.root / file
+    if format_name == "COCO results":
+        return f"{file} has a model's detections and no labels; eval takes it as predictions={file}"
     if format_name:
         return f"{file} is in the format {format_name}, which detfit does not read; export it as COCO"
     if not (head := read_head(path).strip()):
@@ -64,7 +65,7 @@ def ambiguous(readings: Sequence[tuple[str, Reading]], are_parts: bool, tree: Tr
     """`are_parts` says that the readings describe different images, as two exported tasks do."""
     trained = [tree.relative(reading["train"]) if "train" in reading else "" for _, reading in readings]
     # Where every path has the word, it is the name of the project and not of a split.
-    safe = [pair for pair, path in zip(readings, trained, strict=True) if not _TEST.search(path)] or list(readings)
+    safe = [pair for pair, path in zip(readings, trained, strict=True) if not mentions_test(path)] or list(readings)
     sources: list[dict[str, Any]] = [
         {"format": name} | {split: {"annotations": tree.relative(path) or "."} for split, path in reading.items()}
         for name, reading in safe
@@ -76,7 +77,7 @@ def ambiguous(readings: Sequence[tuple[str, Reading]], are_parts: bool, tree: Tr
         choices.insert(0, shlex.join(["data.root=null", f"data.sources={together}"]))
         opening = f"{tree.root} holds several exports with different images. Add the first line for all, or another:"
     elif len(safe) < len(readings) and len(safe) == 1 and "test" not in safe[0][1]:
-        test = next(path for path in trained if _TEST.search(path))
+        test = next(path for path in trained if mentions_test(path))
         choices[0] += " " + shlex.join(_overrides("data.test", {"annotations": test}))
     return UserError("\n  ".join([opening, *choices]))
 
@@ -87,6 +88,8 @@ def _hints(tree: Tree) -> Iterator[str]:
         yield f"{folder_of(labels[0]) or 'It'} has YOLO labels, but no class list; add classes.txt, with a name a line"
     elif texts:
         yield f"{texts[0]} is not in YOLO's form, and detfit reads no other text format, such as KITTI's or DOTA's"
+    if masks := [file for file in tree.images if {"mask", "masks"} & set(words(file[len(tree.common_folder) :]))]:
+        yield f"{masks[0]} is not read as a mask; masks are PNG files in a folder `masks`, named as their images are"
     for file in tree.with_suffix(".yaml", ".yml")[:3]:
         yield f"{file} has no `names:`, as YOLO's data.yaml does"
     for file in tree.with_suffix(".zip")[:3]:

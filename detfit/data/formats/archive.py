@@ -30,7 +30,9 @@ def unpacked(path: Path) -> Path:
                     if not folder.is_dir():
                         logger.info(f"Unpacking {path} into {folder}.")
                         _extract(archive, folder)
-        return folder
+        # The name of a folder around everything, such as `test_project`, must not be taken for a split's.
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
+        return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise UserError(f"{path} is damaged or no zip file: {first_line(error)}. Download it again.") from None
     except (RuntimeError, OSError, ValueError) as error:  # a password, an unusual compression, a full disk

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +37,9 @@ _TITLES = {
 }
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _BOX_FORMS = (_CORNERS, ("xmin", "ymin", "width", "height"), ("xcentre", "ycentre", "width", "height"), ("bbox",))
-_RETINANET_ROW = re.compile(r"(?i)[^,]+\.[a-z]{3,4}((, *[\d.]+){4}, *[^\d,][^,]*|,{5})")  # it has no header
+_FROM_ZERO = {"x0": "x1", "y0": "y1", "x1": "x2", "y1": "y2"}
+# RetinaNet's table has no header.
+_RETINANET_ROW = re.compile(r"(?i)[^,;\t]+\.[a-z]{3,4}(?=([,;\t]))((\1 *[\d.]+){4}\1 *[^\d,;\t][^,;\t]*|\1{5})")
 _MOST_TITLE_LINES = 20
 
 
@@ -56,10 +59,10 @@ def subsets(path: Path) -> list[str]:
 
 
 def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
-    """The table's image sizes are not used: under the same titles they are a box's in other tables."""
     rows = list(_rows(path, problems))
     split_of = splits.of_subsets(row.get("split", "") for _, row, _ in rows)
     by_file: dict[str, list[Shape]] = {}
+    sizes: dict[str, set[tuple[float | None, float | None]]] = {}
     for line, row, form in rows:
         if split_of.get(row.get("split", ""), split) != split:
             continue
@@ -73,9 +76,19 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
         shapes = by_file.setdefault(row["file"], [])
         if given:  # a name alone is an image without objects
             shapes.append(Shape(f"line {line}", row.get("class", UNNAMED_CLASS), _box(form, *given)))
+            sizes.setdefault(row["file"], set()).add(_image_size(row, _box(form, *given), f"{path}, line {line}"))
     if rows and "class" not in rows[0][1]:
         problems.add("unnamed_class", path.name)
-    return collect(path, (Labelled(*pair) for pair in by_file.items()), problems)
+    agreed = {file: own.pop() for file, own in sizes.items() if len(own) == 1}
+    images = (Labelled(file, shapes, *agreed.get(file, (None, None))) for file, shapes in by_file.items())
+    return replace(collect(path, images, problems), sides_as_written=bool(rows) and "bbox" in rows[0][2])
+
+
+def _image_size(row: dict[str, str], box: tuple[float, ...], where: str) -> tuple[float | None, float | None]:
+    """Height and width. Under the same titles, other tables have the box's own sides."""
+    height, width = (number_in(row.get(side), f"{where}: {side}") or 0 for side in ("height", "width"))
+    is_box = abs(width - box[2]) <= 1 and abs(height - box[3]) <= 1
+    return (None, None) if is_box else (height, width)
 
 
 def _box(form: tuple[str, ...], x: float, y: float, third: float, fourth: float) -> tuple[float, ...]:
@@ -89,7 +102,10 @@ def _rows(path: Path, problems: Problems) -> Iterator[tuple[int, dict[str, str],
     text = read_text(path, problems, MAX_TABLE_BYTES)
     if (header := _header(text)) is None:
         raise UserError(f"{path} has no columns for an image and a box. Give it a header such as {EXPECTED_HEADER}.")
-    lines = islice(io.StringIO(text, newline=None), header.lines, None)
+    lines: Iterator[str] = islice(io.StringIO(text, newline=None), header.lines, None)
+    titles = "".join(text[: 2**16].splitlines()[header.lines - 1 : header.lines]).strip() if header.lines else None
+    # Tables that were joined repeat their header.
+    lines = ("" if line.strip().lstrip("\ufeff") == titles else line for line in lines)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
     try:
         for cells in reader:
@@ -103,13 +119,18 @@ def _rows(path: Path, problems: Problems) -> Iterator[tuple[int, dict[str, str],
 def _header(text: str) -> _Header | None:
     """The first line that has the titles of a file and of a box."""
     for number, line in enumerate(text[: 2**16].splitlines()[:_MOST_TITLE_LINES]):
-        if _RETINANET_ROW.fullmatch(line):
-            return _Header(0, ",", {name: place for place, name in enumerate(("file", *_CORNERS, "class"))}, _CORNERS)
+        if row := _RETINANET_ROW.fullmatch(line):
+            order = ("file", *_CORNERS, "class")
+            return _Header(0, row[1], {name: place for place, name in enumerate(order)}, _CORNERS)
         try:
             delimiter = csv.Sniffer().sniff(line, delimiters=",;\t|").delimiter
             titles = [re.sub("[^a-z0-9]", "", cell.lower()) for cell in next(csv.reader([line], delimiter=delimiter))]
         except csv.Error:
             continue
+        if "x0" in titles:
+            titles = [_FROM_ZERO.get(title, title) for title in titles]
+        if "name" in titles and not set(titles).intersection(_TITLES["file"].split()):
+            titles[titles.index("name")] = "file"
         places = {name: [titles.index(t) for t in known.split() if t in titles] for name, known in _TITLES.items()}
         columns = {name: found[0] for name, found in places.items() if found}
         if forms := [form for form in _BOX_FORMS if columns.keys() >= {"file", *form}]:

@@ -41,6 +41,7 @@ Segmentation = list[list[float] | float] | Rle | None
 class _Image(msgspec.Struct, gc=False):
     id: WrittenId
     file_name: str = ""
+    coco_url: Any = None  # LVIS has only this
     height: float | None = None
     width: float | None = None
 
@@ -138,6 +139,8 @@ def _user_id(written: WrittenId) -> UserId:
 def _add_images(draft: Draft, images: list[_Image], problems: Problems) -> dict[UserId, int]:
     positions: dict[UserId, int] = {}
     for image in images:
+        if not image.file_name and isinstance(image.coco_url, str):
+            image.file_name = image.coco_url
         position = positions.setdefault(same_id(image.id), len(draft.images))
         if position == len(draft.images):
             draft.images.append(DraftImage(_user_id(image.id), image.file_name, image.height, image.width))

@@ -26,6 +26,7 @@ T = TypeVar("T")
 # Class names are too short to tell the other legacy encodings from these two.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030")
 _STRING_OR_NON_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)')
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|((?<![\w:])(?://|/\*|#))')
 
 
 def encoding_of(raw: bytes) -> str:
@@ -68,6 +69,9 @@ def read_json(path: Path, shape: type[T], problems: Problems) -> T:
     except msgspec.ValidationError as error:
         raise _wrong_form(path, error) from None
     except (msgspec.DecodeError, ValueError) as error:
+        if comment := next((found for found in _STRING_OR_COMMENT.finditer(text) if found[1]), None):
+            line = text.count("\n", 0, comment.start()) + 1
+            raise UserError(f"{path} is not valid JSON: line {line} has a comment. Remove it.") from None
         raise UserError(f"{path} is not valid JSON: {first_line(error)}. Mend it or export it again.") from None
     except RecursionError:
         raise _too_deep(path) from None
@@ -103,7 +107,7 @@ def read_xml(path: Path, problems: Problems) -> Element:
         events = ElementTree.iterparse(io.StringIO(text), events=("start", "end"))
         for event, element in events:
             depth += 1 if event == "start" else -1
-            element.tag = element.tag.rpartition("}")[2]
+            element.tag = element.tag.rpartition("}")[2].lower()
             if depth > MAX_DEPTH:
                 raise _too_deep(path)
         return events.root

@@ -17,8 +17,10 @@ from detfit.data.problems import Problems
 from detfit.errors import UserError, first_line
 
 # What a folder of masks is called, the surest first: beside instance masks there may be masks of whole classes.
-_FOLDER_WORDS = ("instances?|inst|object", "masks?", "labels?|annotations?|gt|truth|seg|segmentations?")
+_FOLDER_WORDS = ("instances?|inst|object", "masks?", "labels?|annotations?|anns?|gt|truth|seg|segmentations?")
 _AFFIX = re.compile(r"^(mask|label|seg|gt)[_-]?|[_.-]?(masks?|labels?|instances?|inst|seg|segmentation|gt)$")
+_NO_CLASSES = "each value is taken for an object, not for a class; folders such as masks/cat/ name classes"
+_MANY_VALUES, _THIN_PIXELS = 8, 2.5
 _VOID = 255  # in a palette, Pascal VOC's outline around objects
 
 
@@ -51,9 +53,9 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
         is_class = last and folded(last) not in {stem, *image_folders} and not split_named_in(last)
         label = last if is_class and not _holds_masks(last, "|".join(_FOLDER_WORDS)) else UNNAMED_CLASS
         by_image.setdefault((images.get(stem, stem), subfolder), []).append((file, label))
-    draft = collect(path, (_image(*place, masks, tree.root) for place, masks in by_image.items()), problems)
+    draft = collect(path, (_image(*place, masks, tree.root, problems) for place, masks in by_image.items()), problems)
     if any(category.name == UNNAMED_CLASS for category in draft.categories):
-        problems.add("unnamed_class", path.name)
+        problems.add("unnamed_class", f"{path.name} ({_NO_CLASSES})")
     if len(draft.objects) > 1 and len({(item.image, item.category) for item in draft.objects}) == len(draft.objects):
         problems.add_many("single_valued_mask", len(draft.objects), files)
     return replace(draft, mask_folders=folders)
@@ -77,12 +79,16 @@ def _image_stem(mask: str, images: Collection[str]) -> str:
     return next((stem for stem in stems if stem in images), own)
 
 
-def _image(name: str, subfolder: str, masks: list[tuple[str, str]], root: Path) -> Labelled:
+def _image(name: str, subfolder: str, masks: list[tuple[str, str]], root: Path, problems: Problems) -> Labelled:
     shapes, size = [], (0, 0)
     for file, label in masks:
         values = _values(root / file)
         size = values.shape[0], values.shape[1]
-        shapes += [Shape(f"value {value} of {file}", label, rle=rle) for value, rle in _objects(values)]
+        objects = list(_objects(values))
+        shapes += [Shape(f"value {value} of {file}", label, rle=rle) for value, rle in objects]
+        # The values of a smoothed edge are each a thin line, or specks.
+        if len(objects) > _MANY_VALUES and np.median([np.median(r.counts[1::2]) for _, r in objects]) < _THIN_PIXELS:
+            problems.add("smoothed_mask", file)
     return Labelled(name, shapes, *size, subfolder=subfolder, source=f"{subfolder}/{name}".lstrip("/"))
 
 

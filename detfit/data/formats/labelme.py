@@ -59,7 +59,7 @@ def _image(file: Path, subfolder: str, tree: Tree, problems: Problems) -> Labell
 
 
 def _shape(drawn: _Shape, record: str) -> Shape:
-    kind, points = (drawn.shape_type or "polygon").lower(), drawn.points
+    kind, points = (drawn.shape_type or "polygon").strip().lower(), drawn.points
     shape = Shape(record, "" if drawn.label is None else str(drawn.label), kind=kind, group=drawn.group_id)
     if kind == "polygon":
         return shape._replace(polygon=[number for point in points for number in point])

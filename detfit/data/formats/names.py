@@ -14,7 +14,7 @@ _SPLIT_WORDS = {
     "val": "val", "valid": "val", "validation": "val",
     "test": "test", "testing": "test",
 }  # fmt: skip
-_RARER_SPLIT_WORDS = _SPLIT_WORDS | {"eval": "val", "evaluation": "val", "validate": "val"}
+_RARER_SPLIT_WORDS = _SPLIT_WORDS | dict.fromkeys(("eval", "evaluation", "validate", "dev", "holdout"), "val")
 _COLLECTION = re.compile(r"((data)?set|data|split|im(age|g)s?|labels?|masks?|ann(otation|ot|o)?s?)$")
 _DERIVED = re.compile(
     r"(mask|preview|thumb|thumbnail|overlay|plot|run|result|output|pred|predict|prediction|visuali[sz]ation)s?"
@@ -29,6 +29,11 @@ def split_named_in(relative_path: str) -> str | None:
     plain = [{_SPLIT_WORDS.get(word) for word in re.findall("[a-z]+", part.lower())} for part in parts]
     joined = [{_RARER_SPLIT_WORDS.get(_COLLECTION.sub("", word)) for word in words(part)} for part in parts]
     return next((splits.pop() for found in plain + joined if len(splits := found - {None}) == 1), None)
+
+
+def mentions_test(path: str) -> bool:
+    """Also inside a longer word, where it is too unsure to name a split."""
+    return re.search("(?<!la)(?<!con)test", path, re.IGNORECASE) is not None
 
 
 def is_derived(folder: str) -> bool:

@@ -13,6 +13,7 @@ _SIGNATURES = {
     ".json": [
         ("coco", r"\A\s*\{", r'"images"\s*:\s*\['),
         ("labelme", r"\A\s*\{", r'"shapes"\s*:\s*\[', r'"(points|imagePath|imageData)"'),
+        ("labelme", r"\A\s*\{", r'"imageData"\s*:'),  # with sorted keys, the image comes before the shapes
         ("via", r"\A\s*\{", r'"_via_(settings|img_metadata)"|"(shape|file)_attributes"'),
         ("label_studio", r'"result"\s*:\s*\[|"original_width"', r'"(data|image|value)"\s*:'),
         ("Datumaro", r'"items"\s*:\s*\[|"label"\s*:\s*\{\s*"labels"'),
@@ -26,9 +27,9 @@ _SIGNATURES = {
         ("coco", r"\A\s*\{", r'"categories"\s*:\s*\[', r"(?s)\A.{16000}"),
     ],
     ".xml": [
-        ("voc", r"<annotation[\s>]"),
+        ("voc", r"(?i)<annotation[\s>]"),
         ("CVAT for video", r"<annotations[\s>]", r"<track\s"),
-        ("cvat", r"<annotations[\s>]"),
+        ("cvat", r"(?i)<annotations[\s>]"),
     ],
 }
 _BY_SUFFIX = {

@@ -38,7 +38,10 @@ def in_folder(folder: Path, split: str, suffix: str) -> list[Path]:
     if not folder.is_dir():
         return [folder]
     files = Tree(folder).with_suffix(suffix)
-    return [folder / file for file in files if split_named_in(folder_of(file)) in (None, split)]
+    named = [split_named_in(folder_of(file)) for file in files]
+    # Beside `val_a` and `val_b`, a folder without a split's name is for training.
+    is_shared = split != "train" and split in named and split_named_in("/".join(folder.parts[-2:])) != split
+    return [folder / file for file, own in zip(files, named, strict=True) if own == split or not (own or is_shared)]
 
 
 def subfolders(files: Sequence[Path]) -> list[str]:

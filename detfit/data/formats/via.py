@@ -84,7 +84,7 @@ def _text(value: object) -> str:
 
 
 def _shape(drawn: _Geometry, record: str, label: str) -> Shape:
-    kind = drawn.name.lower()
+    kind = drawn.name.strip().lower()
     if kind == "polygon" and len(drawn.all_points_x) == len(drawn.all_points_y):
         points = zip(drawn.all_points_x, drawn.all_points_y, strict=True)
         return Shape(record, label, polygon=[number for point in points for number in point])

@@ -19,6 +19,8 @@ from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
 from detfit.errors import UserError
 
+_OTHER_SHAPES = ("point", "points", "keypoints", "line", "polyline", "cubic_bezier")
+
 
 def recognise(files: Sequence[str], tree: Tree, problems: Problems) -> list[splits.Reading]:
     """Each split's annotations are a list from ImageSets/Main, or a folder of XML files."""
@@ -32,7 +34,9 @@ def recognise(files: Sequence[str], tree: Tree, problems: Problems) -> list[spli
         if (both := reading.pop("trainval", None)) and not {"train", "val"} <= reading.keys():
             reading.pop("val", None)
             reading["train"] = both
-    return list(lists.values()) or splits.by_folder(files, tree)
+    # Lists without one for training only set some images apart.
+    whole = [reading for reading in lists.values() if "train" in reading or len(reading) > 1]
+    return whole or splits.by_folder(files, tree)
 
 
 def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
@@ -82,6 +86,8 @@ def _shape(element: Element, record: str, file: Path) -> Shape:
         x, y, width, height, radians = turned
         box, degrees = (x - width / 2, y - height / 2, width, height), math.degrees(radians)
     name, polygon = (element.findtext("name") or "").strip(), _polygon(element, f"{file}, {record}: polygon")
+    if not (box or polygon) and (kind := next((tag.tag for tag in element if tag.tag in _OTHER_SHAPES), None)):
+        return Shape(record, name, kind=kind)
     if not name or not (box or polygon):
         raise UserError(f"{file}, {record}: it needs a <name> and a <bndbox> with four corners. Complete or remove it.")
     return Shape(record, name, box and rotated_box(box, degrees), polygon or None, rotated=bool(box and degrees))

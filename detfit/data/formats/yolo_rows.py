@@ -58,6 +58,9 @@ def to_objects(rows: Sequence[Row], has_keypoints: bool, problems: Problems) -> 
 def _geometry(rows: Sequence[Sequence[float]]) -> tuple[int | None, str]:
     """Where the geometry ends in each row, and the kind of problem that says so."""
     lengths = set(map(len, rows))
+    # Five numbers are no polygon, and a tracker adds its id only to the objects that it follows.
+    if lengths == {5, 6} and _are_ids(np.array([row[5] for row in rows if len(row) == 6])):
+        return 4, "extra_columns"
     if min(lengths, default=0) <= 4:
         return None, ""
     if len(lengths) == 1 and (found := _after_box(np.array(rows))):
