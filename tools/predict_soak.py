@@ -14,7 +14,7 @@ import torch
 
 import detfit
 from detfit.data.demo import write_shapes
-from harness import WITH_FAULTS, Command, run
+from harness import Command, run
 
 MOST_GROWTH = 0.02
 DETECTIONS = 5
@@ -53,8 +53,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         data, model, source, out = (Path(name, part) for part in ("data", "model", "source", "out"))
         write_shapes(data, train=4, val=4)
-        stub = ("+model._target_=predict_soak.Stub", "model.masks=true", "image_size=64")
-        run("train", *WITH_FAULTS, *stub, f"data.root={data}", "epochs=1", f"run_dir={model}")
+        (options_folder := Path(name, "options/model")).mkdir(parents=True)
+        (options_folder / "stub.yaml").write_text("_target_: predict_soak.Stub\nmasks: true\n")
+        stub = ("--config-dir", options_folder.parent, "model=stub", "image_size=64")
+        run("train", *stub, f"data.root={data}", "epochs=1", f"run_dir={model}")
         source.mkdir()
         for number in range(options.images):
             (source / f"photo_{number:07}.png").symlink_to(data / f"train/train_{number % 4:04}.png")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from detfit.data.formats.names import stem_of
+from detfit.data.formats.names import folder_of, stem_of
 from detfit.data.index import Split, UserId
 from detfit.data.problems import Problems
 from detfit.data.scaling import Scaling
@@ -113,11 +113,14 @@ def hold_out(train: Split, share: float) -> tuple[Split, Split]:
 
     The seed plays no part, and an image stays on its side as the dataset grows.
     """
-    names = [source_image(train.images.files.string(position)) for position in range(len(train))]
-    digests = [hashlib.sha256(name.encode(errors="surrogatepass")).digest() for name in names]
-    draws = np.array([int.from_bytes(digest[:6]) / 2**48 for digest in digests])
-    labelled = np.unique(draws[train.objects_per_image() > 0])
-    if len(labelled) < 2:
+    files = [train.images.files.string(position) for position in range(len(train))]
+    for with_folder in (False, True):  # the folder counts only where it alone tells the images apart
+        names = [f"{folder_of(file)}/" * with_folder + source_image(file) for file in files]
+        digests = [hashlib.sha256(name.encode(errors="surrogatepass")).digest() for name in names]
+        draws = np.array([int.from_bytes(digest[:6]) / 2**48 for digest in digests])
+        if len(labelled := np.unique(draws[train.objects_per_image() > 0])) > 1:
+            break
+    else:
         logger.warning(f"{train.sources[0].name} has too few labelled images to hold any out for validation.")
         return train, train.keep_images(np.zeros(len(train), bool))
     # However the hashes of a small dataset fall, each side gets an image with objects.

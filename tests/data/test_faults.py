@@ -40,6 +40,7 @@ def test_voc_files_of_one_name_in_several_folders(tmp_path, layout, listed):
     dataset = load(tmp_path)
     assert files(dataset) == {"train": [layout.format(kind="JPEGImages", place=place) + "/0.jpg" for place in "xy"]}
     assert (dataset.splits["train"].objects.labels.tolist(), dataset.problems.counts) == ([0, 1], {})
+    assert list(map(len, load(tmp_path, with_validation=True).splits.values())) == [1, 1]
 
 
 @pytest.mark.parametrize(
