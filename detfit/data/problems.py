@@ -18,6 +18,7 @@ MESSAGES = {
     "unannotated_image": "images have no annotations in any split, and are left out. To train on one as a negative, "
     "give it an empty annotation",
     "foreign_image": "training images lie in a validation or test folder. To keep them apart, divide the annotations",
+    "in_two_splits": "training images are in the validation or test split too. Remove them from one of the two",
     "unfinished_task": "tasks were skipped or never annotated, and are left out",
     "several_annotations": "tasks have several annotations; the ground truth, or else the last, was read",
     "misnamed_labels": "folders of labels do not mirror their images' folder, and were matched by file names",
@@ -44,6 +45,8 @@ MESSAGES = {
     "cut_hole": "polygons have a hole by their area, which was cut out",
     "filled_hole": "polygons have a part inside another, which is filled. If it is a hole, save the mask as RLE",
     "single_valued_mask": "masks have one value each, and so one object, however many regions it has",
+    "smoothed_mask": "masks have many values that cover only thin lines, as smoothing leaves, and each is an object. "
+    "Save them without smoothing or JPEG, and resize with the nearest neighbour",
     "bad_polygon": "polygons have under three points or impossible coordinates, and were dropped",
     "bad_rle": "RLE masks are empty, damaged or not the size of their image, and were dropped",
     "derived_box": "boxes were missing, and were derived from their masks",
@@ -53,6 +56,12 @@ MESSAGES = {
     "mostly_tiny": "boxes, which is most, are under a pixel wide or high. Check the units of the coordinates",
     "mostly_clipped": "boxes, which is most, reach past their image or have no area in it. Check the order and units "
     "of the coordinates, and whether the images were resized",
+    "mostly_flat": "sampled pictures with objects, which is most, are nearly flat: dark, white or one grey. Look at "
+    "the samples that check draws, and at data.pixel_range and data.bands",
+    "deep_image": "sampled images are not 8-bit, and could come out dark. They are scaled by data.pixel_range",
+    "fourth_band": "sampled images have a second or fourth channel that is marked as alpha and is hardly ever opaque. "
+    "It is taken for a band, and data.bands picks up to three",
+    "many_bands": "sampled images have other bands or pages than a picture has, and data.bands picks up to three",
     "box_only": "objects have a box and no mask, and train the boxes only",
     "parent_category": "unused parent categories were dropped",
     "placeholder_class": "classes stand for the background and have no objects, and were dropped",

@@ -13,11 +13,13 @@ from xml.etree.ElementTree import Element
 from detfit.data.formats import splits
 from detfit.data.formats.documents import number_in, read_lines, read_xml
 from detfit.data.formats.draft import Draft
-from detfit.data.formats.names import image_stem, path_parts, shared_folders, split_named_in, stem_of
+from detfit.data.formats.names import folded, image_stem, path_parts, shared_folders, split_named_in, stem_of
 from detfit.data.formats.shapes import Labelled, Shape, box_around, collect, rotated_box
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
 from detfit.errors import UserError
+
+_OTHER_SHAPES = ("point", "points", "keypoints", "line", "polyline", "cubic_bezier")
 
 
 def recognise(files: Sequence[str], tree: Tree, problems: Problems) -> list[splits.Reading]:
@@ -32,7 +34,9 @@ def recognise(files: Sequence[str], tree: Tree, problems: Problems) -> list[spli
         if (both := reading.pop("trainval", None)) and not {"train", "val"} <= reading.keys():
             reading.pop("val", None)
             reading["train"] = both
-    return list(lists.values()) or splits.by_folder(files, tree)
+    # Lists without one for training only set some images apart.
+    whole = [reading for reading in lists.values() if "train" in reading or len(reading) > 1]
+    return whole or splits.by_folder(files, tree)
 
 
 def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
@@ -49,8 +53,9 @@ def _listed(list_file: Path, tree: Tree, problems: Problems) -> list[Path]:
     for file in tree.with_suffix(".xml"):
         by_stem.setdefault(image_stem(file), []).append(file)
 
-    def nearness(file: str, name: str) -> tuple[int, int]:
-        return shared_folders(file, name), len(os.path.commonpath([tree.root / file, list_file]))
+    def nearness(file: str, name: str) -> tuple[int, int, int]:
+        named = len(set(path_parts(folded(name))[:-1]).intersection(path_parts(folded(file))))
+        return shared_folders(file, name), named, len(os.path.commonpath([tree.root / file, list_file]))
 
     files = []
     for name in read_lines(list_file, problems):
@@ -81,6 +86,8 @@ def _shape(element: Element, record: str, file: Path) -> Shape:
         x, y, width, height, radians = turned
         box, degrees = (x - width / 2, y - height / 2, width, height), math.degrees(radians)
     name, polygon = (element.findtext("name") or "").strip(), _polygon(element, f"{file}, {record}: polygon")
+    if not (box or polygon) and (kind := next((tag.tag for tag in element if tag.tag in _OTHER_SHAPES), None)):
+        return Shape(record, name, kind=kind)
     if not name or not (box or polygon):
         raise UserError(f"{file}, {record}: it needs a <name> and a <bndbox> with four corners. Complete or remove it.")
     return Shape(record, name, box and rotated_box(box, degrees), polygon or None, rotated=bool(box and degrees))
