@@ -17,7 +17,7 @@ RUN pip install --no-cache-dir -r constraints.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY detfit detfit
-RUN pip install --no-cache-dir -c constraints.txt ".[transformers,onnx,video,mlflow,wandb]"
+RUN pip install --no-cache-dir -c constraints.txt ".[transformers,onnx,video,s3,gcs,mlflow,wandb]"
 
 USER 10001
 WORKDIR /home/detfit

@@ -10,7 +10,7 @@ seed: 0
 size: auto              # small, medium or large: what the keys that are auto aim at; auto: medium on GPUs, else small
 epochs: 24
 batch_size: 16          # images in a step, over all ranks together
-micro_batch_size: 4     # most images in one forward pass
+micro_batch_size: auto  # most images in one forward pass; auto: 4, and fewer while memory is short
 loss_group_size: null   # images that always share a pass, for models whose loss or random draws pool over images
 image_size: null        # null: the model's default
 exact: false            # the same bits on any number of ranks
@@ -92,9 +92,12 @@ save:
   every_steps: null     # besides after each validation
   every_minutes: 10
   keep: 2
+  mirror: null          # a URL or a folder that gets a copy of the run: s3://bucket/run
 
 guards:
+  restarts: 3                # after a rank or a worker has died or hung, or the memory guard has stopped the run
   hang_seconds: 600
+  outage_seconds: 300        # to wait for a disk that is away or full, and at the end for the mirror
   checksum_every_steps: 500
   max_nonfinite_steps: 5     # in a row
   memory_every_seconds: 10
@@ -104,7 +107,7 @@ guards:
 callbacks: {}           # name: {_target_: a Lightning callback, ...}
 
 run_dir: null           # null: a new folder under runs/
-resume: null            # a run folder, a checkpoint, or auto
+resume: null            # a run folder, a checkpoint, the URL of either, or auto
 init_from: null
 stop_at_step: null
 allow_data_change: false

@@ -15,22 +15,23 @@ import yaml
 from detfit import __version__
 from detfit.config.commands import COMMANDS, request_for
 from detfit.config.compose import GROUPS, group_options
+from detfit.distributed.signals import stop_signals
 from detfit.errors import DetfitError, StoppedError, UserError
-from detfit.messages import printable
+from detfit.messages import exit_now, outlive_the_reader, printable
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     options = _parser().parse_intermixed_args(_without_cfg_choice(sys.argv[1:] if arguments is None else arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # class names, under a locale that lacks their letters
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    for number in stop_signals():
         signal.signal(number, _exit_at_once)
     try:
         _run(options)
     except DetfitError as error:
         if error.args:
             print(printable(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
-        _exit_after_failure(error.exit_code)
+        exit_now(error.exit_code)
     sys.exit(0)
 
 
@@ -48,6 +49,7 @@ def _run(options: argparse.Namespace) -> None:
     command = COMMANDS[options.command]
     module = importlib.import_module(f"detfit.commands.{'sweep' if options.multirun else command.module}")
     if command.has_ranks:
+        outlive_the_reader()
         importlib.import_module("detfit.distributed.launch").allow_fork()
     module.run(*arguments, **{"only": options.only.split(",")} if options.only else {})
 
@@ -81,10 +83,3 @@ def _without_cfg_choice(arguments: Sequence[str]) -> list[str]:
 def _exit_at_once(number: int, _: object) -> NoReturn:
     """Outside a run there is nothing to save, and every file is written atomically."""
     os._exit(StoppedError("", number).exit_code)
-
-
-def _exit_after_failure(code: int) -> NoReturn:
-    """Under torchrun, loader workers and half-finished collectives could hold up an ordinary exit."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)

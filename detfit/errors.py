@@ -2,11 +2,13 @@
 
 import re
 import signal
+from collections.abc import Sequence
 
 # A URL's password, its user name where that is a token, and the value of a query parameter such as `token`.
 _URL_SECRET = re.compile(
     r"(://[^\s/:@]*:|://(?=[^\s/:@]{20,}@))\S+(?=@)|([?&][\w-]*(?:password|pwd|secret|token|key|sig\w*)=)[^\s&]+", re.I
 )
+_OUT_OF_MEMORY = re.compile("can't allocate|out of memory|bad_alloc|STATUS_ALLOC_FAILED")
 
 
 class DetfitError(Exception):
@@ -24,6 +26,22 @@ class UserError(DetfitError):
     exit_code = 2
 
 
+class OutageError(DetfitError):
+    """A disk or a server is away or full, which may pass."""
+
+
+class BrokenJobError(DetfitError):
+    """A process died or hung, or memory ran short. Starting again may cure it.
+
+    `kind` says what happened in a few words, which are the same if it happens again. `culprits` are the ranks whose
+    devices may be at fault.
+    """
+
+    def __init__(self, message: str, kind: str = "", culprits: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.kind, self.culprits, self.step = kind, list(culprits), 0
+
+
 class StoppedError(DetfitError):
     """A signal ended the command. A training run has been saved by then."""
 
@@ -37,6 +55,13 @@ class StoppedError(DetfitError):
 
 def without_secrets(text: str) -> str:
     return _URL_SECRET.sub(r"\1\2***", text) if "://" in text else text
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it only on a GPU, and its libraries have none."""
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -2,9 +2,12 @@
 
 import logging
 import math
+import os
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
@@ -15,7 +18,7 @@ _SECONDS_BETWEEN_LINES_IN_A_LOG = 30
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
@@ -23,6 +26,41 @@ logger = logging.getLogger("detfit")
 logger.addHandler(_AboveProgressBar())
 logger.setLevel(logging.INFO)
 logger.propagate = False
+
+
+def warn_from_any_rank(message: str) -> None:
+    """Ranks other than 0 show no ordinary warning, since most would be the same on all."""
+    logger.error(message)
+
+
+class _Forgiving:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def outlive_the_reader() -> None:
+    """Drop what cannot be printed, as after `| head` or a lost terminal. For a process that is detfit's own."""
+    sys.stdout, sys.stderr = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
+
+
+def exit_now(code: int) -> NoReturn:
+    """An ordinary exit would wait for loader workers and half-finished collectives."""
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)
 
 
 class _WholeLines:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from platformdirs import user_cache_dir
 
-from detfit.errors import UserError
+from detfit.errors import OutageError, UserError, first_line
 
 PARTIAL_SUFFIX = ".partial"
 OUTPUT_MARKER = ".detfit"  # in every output folder; it names the process that writes there
@@ -65,6 +65,19 @@ def make_folder(path: Path, key: str) -> None:
         raise UserError(f"Cannot create {path}: {error.strerror}. Set {key} to a place you can write to.") from error
     if not os.access(path, os.W_OK):
         raise UserError(f"Cannot write to {path}. Set {key} to a place you can write to.")
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def cannot_write(path: Path, cause: BaseException) -> OutageError:
+    advice = "Earlier checkpoints are intact. Make room or mend the disk, then resume."
+    return OutageError(f"Cannot write {path}: {getattr(cause, 'strerror', None) or first_line(cause)}. {advice}")
 
 
 def cache_folder() -> Path:

@@ -191,6 +191,16 @@ class Batch:
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def parts(self, most: int) -> list[Self]:
+        """Batches of at most that many images, with the same padding."""
+        if len(self) <= most:
+            return [self]
+        images = (image[:, :height, :width] for image, (height, width) in zip(self.images, self.sizes, strict=True))
+        targets: Sequence[Instances | None] = self.targets or [None] * len(self)
+        samples = list(map(Sample, images, self.positions, targets, self.seeds))
+        padded = self.images.shape[2], self.images.shape[3]
+        return [self.collate(samples[first : first + most], padded) for first in range(0, len(self), most)]
+
     @property
     def truth(self) -> BatchTruth:
         """`targets` in padded form, which is how the loader makes them."""

@@ -17,6 +17,7 @@ from harness import TINY, Command, differences, run
 
 SECONDS_TO_START = 90
 SECONDS_TO_END = 20
+STEPS_FOR_A_FAULT = 16
 FAULTS = [
     *((signal.SIGTERM, victim) for victim in ("launcher", "rank", "group")),
     *((signal.SIGKILL, victim) for victim in ("launcher", "rank", "worker", "group")),
@@ -57,6 +58,48 @@ def chaos(folder: Path, faults: int, seed: int, epochs: int) -> Counter[str]:
             runs += 1
             if tally.total() >= faults:
                 return tally
+
+
+def unattended(folder: Path, faults: int, seed: int) -> Counter[str]:
+    """One command, which nobody restarts, through kills, freezes and outages of the dataset."""
+    dice, tally, data, run_dir = random.Random(seed), Counter[str](), folder / "data", folder / "broken"
+    write_shapes(data, train=14, val=6)
+    recipe = ["train", *TINY, f"data.root={data}", f"epochs={STEPS_FOR_A_FAULT * faults // 4}", "val.every_epochs=3"]
+    recipe += ["exact=true", "micro_batch_size=1"]
+    run(*recipe, f"run_dir={folder / 'unbroken'}", seconds=1800)
+    placement = ["trainer.devices=3", "data.workers=1", "save.every_steps=2", f"run_dir={run_dir}"]
+    with Command(*recipe, *placement, f"guards.restarts={faults}", "guards.hang_seconds=5") as job:
+        while tally.total() < faults:
+            for _ in range(2):  # so that it is never the same failure at the same step, which is not tried again
+                _wait_for_checkpoint(job, run_dir, SECONDS_TO_START)
+            if not job.running:
+                raise ChildProcessError(f"The job has ended after {tally.total()} faults:\n{job.output}")
+            time.sleep(dice.uniform(0, 0.2))
+            if fault := _harm(job, data, dice):
+                tally[fault] += 1
+                print(f"{tally.total():3}  {fault}", flush=True)
+        outcome = job.wait(1800)
+    if outcome.code or (found := differences(run_dir, folder / "unbroken")):
+        raise ChildProcessError(f"Exit code {outcome.code}, or other bits: {outcome.code or found}\n{outcome.output}")
+    print(f"     finished after {outcome.output.count('(guards.restarts)')} restarts", flush=True)
+    return tally
+
+
+def _harm(job: Command, data: Path, dice: random.Random) -> str | None:
+    """Returns once the outage is over, or the victim is gone."""
+    if dice.random() < 0.2:
+        away = data.rename(data.with_name("away"))
+        time.sleep(dice.uniform(0.5, 7))
+        away.rename(data)
+        return "the dataset away"
+    number, victim = dice.choice([signal.SIGKILL, signal.SIGSTOP]), dice.choice(["rank", "worker"])
+    with suppress(psutil.Error, IndexError):
+        rank = dice.choice(job.ranks())
+        process = rank if victim == "rank" else dice.choice(rank.children())
+        process.send_signal(number)
+        job.wait_until(lambda: process not in job.group(), SECONDS_TO_START)
+        return f"{number.name} to {victim}"
+    return None
 
 
 def _strike(job: Command, run_dir: Path, dice: random.Random) -> str | None:
@@ -100,9 +143,11 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--unattended", action="store_true", help="one command has to mend itself; sets its own epochs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        tally = chaos(Path(folder), options.faults, options.seed, options.epochs)
+        arguments = Path(folder), options.faults, options.seed
+        tally = unattended(*arguments) if options.unattended else chaos(*arguments, options.epochs)
     print(f"{tally.total()} faults, no hang, no orphan, no unreadable checkpoint, the same final bits: {dict(tally)}")
 
 

@@ -4,10 +4,14 @@ import hashlib
 import json
 import multiprocessing
 import os
+import random
 import resource
+import shutil
 import signal
+import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,9 +19,11 @@ from typing import Any
 import psutil
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 
 import detfit
 from detfit.data import samples
+from detfit.inference import validation
 from detfit.report import page
 
 
@@ -61,7 +67,7 @@ class Witness(Callback):
 class Trouble(Callback):
     """Does `what` on one rank, the `nth` time that it gets to `where`.
 
-    The places are set-up, loader, step, backward, validation, saving and report.
+    The places are set-up, loader, step, backward, validation, scoring, saving and report.
     """
 
     def __init__(self, what: str, where: str, rank: int = 1, nth: int = 1) -> None:
@@ -69,6 +75,7 @@ class Trouble(Callback):
         self._visit("set-up")
         _before_each_call(samples, "decode", lambda *_: self._visit("loader"))
         _before_each_call(page, "line_chart", lambda *_: self._visit("report"))
+        _before_each_call(validation, "score_split", lambda *_: self._visit("scoring"))
 
     def on_before_backward(self, *_: Any) -> None:
         self._visit("backward")
@@ -127,8 +134,82 @@ class Trouble(Callback):
     def _exhaust_memory(self) -> None:
         torch.empty(2**55)
 
+    def _hang_up(self) -> None:
+        os.killpg(0, signal.SIGHUP)
+
+    def _abort(self) -> None:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
+
+    def _lose_data(self) -> None:
+        Path("data").rename("away")
+
+    def _lose_data_briefly(self) -> None:
+        self._lose_data()
+        threading.Timer(1.5, Path("away").rename, ["data"]).start()
+
+    def _delete_run(self) -> None:
+        shutil.rmtree("run")
+
+    def _fill_disk_briefly(self) -> None:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, resource.RLIM_INFINITY))
+        threading.Timer(1.5, resource.setrlimit, [resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2]).start()
+
     def _fill_disk(self) -> None:
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+class Mishaps(Trouble):
+    """Does `what` in each of the `steps`, once for the whole job: FOLDER remembers it across restarts."""
+
+    def __init__(self, what: str, where: str, steps: list[int], folder: str, rank: int = 1) -> None:
+        self.steps, self.folder, self.step = steps, Path(folder), 0
+        super().__init__(what, where, rank)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self.step = trainer.global_step + 1
+
+    def _visit(self, place: str) -> None:
+        is_due = place == self.where and self.rank == _rank() and self.step in self.steps
+        if is_due and not (done := self.folder / f"{self.what}-{self.step}").exists():
+            done.touch()
+            getattr(self, f"_{self.what}")()
+
+
+class ShortOfMemory(Callback):
+    """A pass of several images fails at random: forward, or in the middle of the backward pass."""
+
+    def __init__(self, probability: float) -> None:
+        self.probability, self.dice = probability, random.Random(_rank())
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        module.model.backbone.register_forward_hook(self._after_backbone)
+
+    def _after_backbone(self, backbone: Any, inputs: Any, maps: Any) -> None:
+        if len(maps[0]) > 1 and self.dice.random() < self.probability:
+            if maps[-1].requires_grad and self.dice.random() < 0.6:
+                maps[-1].register_hook(partial(self._fail, "backward"))
+            else:
+                self._fail("forward" if backbone.training else "validation")
+
+    def _fail(self, where: str, *_: Any) -> None:
+        print(f"planted in {where}", flush=True)
+        raise torch.OutOfMemoryError("planted")
+
+
+class MemoryCap(Callback):
+    """Each image of a pass takes `megabytes`, and the process has room for `images` of them."""
+
+    def __init__(self, megabytes: int, images: float) -> None:
+        self.bytes, self.images = megabytes * 2**20, images
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        limit = psutil.Process().memory_info().vms + int(self.bytes * self.images)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        module.model.backbone.register_forward_pre_hook(self._allocate)
+
+    def _allocate(self, backbone: Any, inputs: Any) -> None:
+        torch.empty(len(inputs[0]) * self.bytes, dtype=torch.uint8)
 
 
 class SlowScoring(Callback):
@@ -268,3 +349,19 @@ class MeasureMemory(Callback):
         if trainer.current_epoch + 1 == trainer.max_epochs and trainer.is_last_batch and _rank() == 0:
             job = psutil.Process().parent().children(recursive=True)
             print(f"the job has {sum(p.memory_full_info().pss for p in job) / 2**20:.0f} MB", flush=True)
+
+
+class FlakyLogger(DummyLogger):
+    """Appends each row's step to the file `logged`, and fails or hangs while there is a file `down`."""
+
+    def __init__(self, hangs: bool = False) -> None:
+        super().__init__()
+        self.hangs = hangs
+
+    def log_metrics(self, metrics: Any, step: int | None = None) -> None:
+        if Path("down").exists():
+            time.sleep(600 * self.hangs)
+            raise ConnectionError("the server is down")
+        if "train/lr" in metrics:
+            with Path("logged").open("a") as file:
+                file.write(f"{step}\n")

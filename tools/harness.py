@@ -66,12 +66,15 @@ class Command:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.kill_all()
+        self._log.close()
+
+    def kill_all(self) -> None:
         for process in self.group():
             with suppress(psutil.Error):
                 process.kill()
         self._process.kill()
         self._process.join()
-        self._log.close()
 
     @property
     def output(self) -> str:

@@ -71,7 +71,7 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
     damaged = {name: len(split) - len(readable.splits[name]) for name, split in listed.splits.items()}
     for name, at_intake in (("train", problems.skipped_images - sum(damaged.values())), ("val", 0)):
         total = at_intake + len(listed.splits.get(name, ()))
-        refuse_too_many_unreadable(at_intake + damaged.get(name, 0), total, config.data.max_unreadable, examples)
+        refuse_too_many_unreadable(at_intake + damaged.get(name, 0), total, config.data.max_unreadable, examples, name)
     is_divided = "val" in listed.splits and not config.data.sources
     divided = listed if is_divided else settle_scaling(load_dataset(config.data), request.auto_keys)
     experiment = request.options.get("experiment")

@@ -35,6 +35,7 @@ from detfit.report.findings import findings
 from detfit.report.page import never_fatal, write_page
 from detfit.report.spreadsheet import write_csv
 from detfit.runs.folder import output_folder
+from detfit.runs.mirror import local_copy
 from detfit.storage import write_json
 from detfit.structures import Row
 from detfit.training.setup.checks import check_shared_memory
@@ -77,7 +78,7 @@ def _evaluate_results(config: Config, annotations: Path, predictions: Path) -> d
     announce(dataset)
     dataset.require_objects("val", masks=False)
     split = dataset.splits["val"]
-    results = [read_results(Path(path), split) for path in (predictions, config.baseline) if path]
+    results = [read_results(local_copy(str(path)), split) for path in (predictions, config.baseline) if path]
     with output_folder(config.run_dir, "eval", _OUTPUTS[:2]) as folder:
         scored = [_score_results(rows, dataset, "val", list(range(len(split))), config) for rows in results]
         return _write(dataset, "val", folder, str(predictions), *scored)
@@ -186,7 +187,7 @@ def _validate(stored: StoredModel, dataset: Dataset, split: str, context: RankCo
     resize = resize_for(config, spec, model.pad_multiple)
     dataset = dataset.with_scaling(Scaling.of(config.data))  # a baseline has its own
     images = dataset.splits[split]
-    check_shared_memory(images, resize, None, config.micro_batch_size, config.data.workers, context.topology)
+    check_shared_memory(images, resize, None, config.pass_size, config.data.workers, context.topology)
     validation = Validation(dataset, split, spec.classes, resize, config, context)
     with progress_bar("eval", len(validation), "batch", shown=context.rank == 0) as bar:
         for item in validation:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 from detfit.config.compose import Request
 from detfit.data.plan import Sharding
@@ -18,8 +19,9 @@ from detfit.runs.state import TrainResult
 from detfit.training.fit import fit
 from detfit.training.setup.checks import check_shared_memory
 from detfit.training.setup.job import Job
-from detfit.training.setup.joining import require_same_request, share_job
+from detfit.training.setup.joining import hand_newest_run_to_rank_0, require_same_request, share_job
 from detfit.training.setup.prepare import prepare
+from detfit.training.setup.restarts import with_restarts
 
 
 def run(request: Request, topology: Topology | None = None) -> TrainResult:
@@ -29,11 +31,17 @@ def run(request: Request, topology: Topology | None = None) -> TrainResult:
         return run_as_rank(partial(_join_and_fit, request), topology, request.config.guards.hang_seconds)
     with ExitStack() as held:
         job = prepare(request, topology, held)
-        return launch(partial(_fit, job), topology, job.config.guards.hang_seconds) if isinstance(job, Job) else job
+        return with_restarts(_launch, job, topology) if isinstance(job, Job) else job
+
+
+def _launch(job: Job, topology: Topology) -> TrainResult:
+    return launch(partial(_fit, job), topology, job.config.guards.hang_seconds)
 
 
 def _join_and_fit(request: Request, context: RankContext, watchdog: Watchdog) -> TrainResult:
     require_same_request(request)
+    if request.config.resume == "auto" and request.config.run_dir:
+        hand_newest_run_to_rank_0(Path(request.config.run_dir), context.activity)
     with ExitStack() as held:
         job = share_job(partial(prepare, request, context.topology, held), context.activity)
         if not isinstance(job, Job):

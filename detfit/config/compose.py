@@ -34,7 +34,7 @@ _APP_STATE = (GlobalHydra, JobRuntime, VersionBase)
 _QUOTES = "'\""
 _PATH_KEY = re.compile(
     r"data\.(root|sources)|data\.\w+\.(annotations|images)|(backbone|model)\.weights"
-    r"|run_dir|resume|init_from|checkpoint|annotations|predictions|source|output"
+    r"|run_dir|save\.mirror|resume|init_from|checkpoint|baseline|annotations|predictions|source|output"
 )
 
 

@@ -18,9 +18,11 @@ from pydantic import (
 )
 
 from detfit.config.secrets import hide_secrets
+from detfit.errors import without_secrets
 
 OWN_BACKBONE = "This model brings its own backbone, which can only be frozen. Remove the other backbone settings"
 _BUCKETS_TO_COMPILE = 6
+_AUTO_PASS_SIZE = 4
 _TARGET_KEYS = ("_args_", "_partial_", "_object_", "_convert_", "_recursive_")
 
 
@@ -44,6 +46,20 @@ def _local(path: str) -> str:
     return path
 
 
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _url_or_absolute(location: str) -> str:
+    if without_secrets(location) != location:
+        raise ValueError(f"{location} holds a secret, which would be stored. Put the credentials in the environment")
+    return location if "://" in location else _absolute(_local(location))
+
+
+def _as_url(location: str) -> str:
+    return location if "://" in location else f"file://{location}"
+
+
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
@@ -56,8 +72,10 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=32, le=16384)]
 Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
 Local = Annotated[str, AfterValidator(_local)]
-Location = Annotated[Local, Field(min_length=1), AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
+Location = Annotated[Local, Field(min_length=1), AfterValidator(_absolute)]
 """Absolute, so that a resume works from any folder; a string, so that checkpoints load with `weights_only`."""
+Stored = Annotated[str, Field(min_length=1), AfterValidator(_url_or_absolute)]
+"""A location or a URL."""
 
 
 class Section(BaseModel):
@@ -396,10 +414,13 @@ class Save(Section):
     every_steps: Count | None
     every_minutes: Positive | None
     keep: Count
+    mirror: Annotated[Stored, AfterValidator(_as_url)] | None
 
 
 class Guards(Section):
+    restarts: Whole
     hang_seconds: Annotated[float, Field(ge=1)]
+    outage_seconds: NonNegative
     checksum_every_steps: Count
     max_nonfinite_steps: Count
     memory_every_seconds: NonNegative
@@ -455,7 +476,7 @@ class Config(Section):
     size: Recipe[Literal["small", "medium", "large"]]
     epochs: Recipe[Count]
     batch_size: Recipe[Count]
-    micro_batch_size: Operational[Count]
+    micro_batch_size: Operational[Count | Literal["auto"]]
     loss_group_size: Recipe[Count | None]
     image_size: Recipe[Side | None]
     exact: Recipe[bool]
@@ -479,18 +500,18 @@ class Config(Section):
     callbacks: Operational[dict[str, Target | None]]
 
     run_dir: Placement[Location | None]
-    resume: Placement[Literal["auto"] | Location | None] = Field(union_mode="left_to_right")
-    init_from: Operational[Location | None]
+    resume: Placement[Literal["auto"] | Stored | None] = Field(union_mode="left_to_right")
+    init_from: Operational[Stored | None]
     stop_at_step: Placement[Count | None]
     allow_data_change: Placement[bool]
     trust_code: Placement[bool]
     config_dir: Operational[Location | None]
 
-    checkpoint: Placement[Location | None]
+    checkpoint: Placement[Stored | None]
     split: Placement[Literal["train", "val", "test"]]
     annotations: Placement[Location | None]
     predictions: Placement[Location | None]
-    baseline: Placement[Location | None]
+    baseline: Placement[Stored | None]
     source: Placement[Location | None]
     threshold: Placement[Fraction | None]
     output: Placement[Location | None]
@@ -504,6 +525,13 @@ class Config(Section):
         if isinstance(values, dict) and values.get("size_buckets") == "auto":
             return values | {"size_buckets": _BUCKETS_TO_COMPILE if values.get("compile") else None}
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _settle_passes(cls, values: Any) -> Any:
+        """Under `exact`, the images that share a pass are part of the recipe."""
+        is_open = isinstance(values, dict) and values.get("exact") and values.get("micro_batch_size") == "auto"
+        return values | {"micro_batch_size": _AUTO_PASS_SIZE} if is_open else values
 
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
@@ -524,6 +552,11 @@ class Config(Section):
     def plain(self) -> dict[str, Any]:
         """As nested dicts and lists, without secrets: the form that is printed, stored and sent to loggers."""
         return hide_secrets(self.model_dump(mode="json"))
+
+    @property
+    def pass_size(self) -> int:
+        """The most images in a forward pass."""
+        return _AUTO_PASS_SIZE if self.micro_batch_size == "auto" else self.micro_batch_size
 
     @property
     def monitor(self) -> str:

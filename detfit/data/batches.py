@@ -17,6 +17,7 @@ from detfit.data.plan import Sharding, StepPlan, Stream, generator
 from detfit.data.samples import SampleReader
 from detfit.data.transforms import Transform, mosaic, transformed
 from detfit.data.views import View, views_of
+from detfit.errors import DetfitError
 from detfit.structures import Batch, ImageTruth, Resize, Sample, Size
 
 _STEPS_FOR_BUCKETS = 200
@@ -31,6 +32,7 @@ class RankBatch:
     step_images: int = 0  # in training: the images of the whole step, over all ranks
     views: list[View] = field(default_factory=list)  # at inference: what each image of the batches shows
     unreadable: dict[int, str] = field(default_factory=dict)  # the reason, by position
+    failure: DetfitError | None = None  # why the step could not be loaded
 
     def pin_memory(self) -> Self:
         return replace(self, batches=[batch.pin_memory() for batch in self.batches])

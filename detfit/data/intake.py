@@ -77,12 +77,14 @@ def announce(dataset: Dataset) -> None:
         )
 
 
-def refuse_too_many_unreadable(skipped: int, total: int, budget: int, examples: Sequence[str]) -> None:
+def refuse_too_many_unreadable(
+    skipped: int, total: int, budget: int, examples: Sequence[str], split: str = "train"
+) -> None:
     if skipped > budget or 2 * skipped > total:
         raise UserError(
             f"{skipped} of {total} images are missing or unreadable: {'; '.join(examples[:5])}. Up to "
             f"data.max_unreadable={budget} may be skipped, and never more than half. Restore the files, point "
-            "data.train.images at their folder, or raise that setting."
+            f"data.{split}.images at their folder, or raise that setting."
         )
 
 

@@ -134,7 +134,7 @@ class Sharding:
     @classmethod
     def of(cls, config: Config, ranks: int) -> "Sharding":
         whole_passes = bool(config.loss_group_size or config.exact)
-        return cls(ranks, config.loss_group_size or config.micro_batch_size, whole_passes)
+        return cls(ranks, config.loss_group_size or config.pass_size, whole_passes)
 
     def passes(self, images: int, rank: int) -> list[range]:
         """The slots within the step that `rank` works on, a range for each pass. An idle rank gets none."""

@@ -4,10 +4,13 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Activity:
-    def __init__(self) -> None:
+    def __init__(self, shared: Any = None) -> None:
+        """`shared` is a byte array in shared memory. It gets the step and the phase, and so outlives a killed rank."""
+        self._shared = shared
         self.phase = "set-up"
         self.step = 0
         self.progress = 0  # goes up whenever something gets done
@@ -27,6 +30,8 @@ class Activity:
         self.seconds[self.phase] += now - self._since
         self.phase, self.long_call, self.writing, self._since = phase, long_call, writing, now
         self.progress += 1
+        if self._shared is not None:
+            self._shared.value = f"{self.step} {phase}".encode()[: len(self._shared)]
 
     @contextmanager
     def during(self, phase: str, long_call: bool = False, writing: bool = False) -> Iterator[None]:

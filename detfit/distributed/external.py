@@ -16,15 +16,15 @@ import torch.distributed as dist
 
 from detfit.distributed import signals
 from detfit.distributed.collectives import NO_TIMEOUT
-from detfit.distributed.failures import claim_failure, end_hung_job, recorded_failure
+from detfit.distributed.failures import as_failure, claim_failure, end_hung_job, recorded_failure
 from detfit.distributed.launch import starting_processes, threads_for_each
 from detfit.distributed.lifelines import Lifelines, another_rank_failed
 from detfit.distributed.network import choose_gloo_interface
-from detfit.distributed.rank import RankContext, as_failure, connected
+from detfit.distributed.rank import RankContext, connected
 from detfit.distributed.topology import Launcher, Topology
 from detfit.distributed.watchdog import Watchdog
 from detfit.errors import DetfitError, StoppedError
-from detfit.messages import listing, printable
+from detfit.messages import exit_now, listing, outlive_the_reader, printable
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
@@ -57,6 +57,7 @@ def run_as_rank(work: Callable[[RankContext, Watchdog], T], topology: Topology, 
 
 
 def _other_rank_main(*arguments: Any) -> NoReturn:
+    outlive_the_reader()
     code = 0
     try:
         _run(*arguments)
@@ -64,9 +65,7 @@ def _other_rank_main(*arguments: Any) -> NoReturn:
         code = error.exit_code
         if error.args:
             print(printable(f"error: {error}"), file=sys.stderr)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)  # an ordinary exit would wait for loader workers and half-finished collectives
+    exit_now(code)
 
 
 def _run(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_seconds: float, threads: int) -> T:
@@ -91,7 +90,7 @@ def _run(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_se
             stop.args = ()  # rank 0 says it for all
         raise
     except Exception as error:
-        failure = as_failure(error, context.rank)
+        failure = as_failure(error, context.rank, context.activity.phase)
         first = claim_failure(store, failure)
         if first or (first is None and "Connection" not in str(error)):
             raise failure from None

@@ -6,16 +6,33 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from typing import NoReturn
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from detfit.distributed.watchdog import Hang
-from detfit.errors import DetfitError, StoppedError, UserError
+from detfit.errors import BrokenJobError, DetfitError, StoppedError, UserError, is_out_of_memory
 
 _FAILURE_KEY = "failure"
+_KINDS: dict[str, type[DetfitError]] = {kind.__name__: kind for kind in (UserError, StoppedError, BrokenJobError)}
+_FRAMES_SHOWN = 15  # the outer ones are all Lightning's
+
+
+def as_failure(error: BaseException, rank: int, phase: str) -> DetfitError:
+    if isinstance(error, DetfitError):
+        return error
+    if is_out_of_memory(error):
+        return DetfitError(
+            f"Rank {rank} ran out of memory (phase: {phase}). Free some, or lower data.workers or micro_batch_size."
+        )
+    message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error, limit=-_FRAMES_SHOWN)).rstrip()}"
+    if isinstance(error, torch.AcceleratorError):
+        return BrokenJobError(message, f"the device of rank {rank} failed", [rank])
+    return DetfitError(message)
 
 
 def claim_failure(store: dist.Store, failure: DetfitError) -> bool | None:
@@ -23,7 +40,8 @@ def claim_failure(store: dist.Store, failure: DetfitError) -> bool | None:
 
     Returns whether this one was first, or None if the store does not answer.
     """
-    text, answers = json.dumps([os.getpid(), failure.exit_code, str(failure)]), []
+    kind = next((name for name, kind in _KINDS.items() if isinstance(failure, kind)), None)
+    text, answers = json.dumps([os.getpid(), kind, str(failure), vars(failure)]), []
 
     def claim() -> None:
         with suppress(dist.DistError):
@@ -38,9 +56,9 @@ def claim_failure(store: dist.Store, failure: DetfitError) -> bool | None:
 def recorded_failure(store: dist.Store) -> DetfitError | None:
     if not store.check([_FAILURE_KEY]):
         return None
-    _, exit_code, message = json.loads(store.get(_FAILURE_KEY))
-    failure = {1: DetfitError, 2: UserError}.get(exit_code, StoppedError)(message)
-    failure.exit_code = exit_code
+    _, kind, message, details = json.loads(store.get(_FAILURE_KEY))
+    failure = _KINDS.get(kind, DetfitError)(message)
+    vars(failure).update(details)
     return failure
 
 

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import torch
@@ -24,14 +23,16 @@ import torch.distributed as dist
 
 from detfit.config.targets import GIVEN
 from detfit.distributed import signals
+from detfit.distributed.activity import Activity
 from detfit.distributed.collectives import NO_TIMEOUT
-from detfit.distributed.failures import claim_failure, recorded_failure
+from detfit.distributed.failures import as_failure, claim_failure, recorded_failure
 from detfit.distributed.machine import usable_cores
 from detfit.distributed.network import GLOO_INTERFACE
-from detfit.distributed.rank import RankContext, as_failure, connected
+from detfit.distributed.rank import RankContext, connected
 from detfit.distributed.topology import Topology
 from detfit.distributed.watchdog import Hang, Watchdog
-from detfit.errors import DetfitError, StoppedError
+from detfit.errors import BrokenJobError, DetfitError, StoppedError
+from detfit.messages import exit_now, listing, outlive_the_reader
 
 T = TypeVar("T")
 _LOOPBACK = "127.0.0.1"
@@ -78,12 +79,11 @@ def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: f
     listener = socket.create_server((_LOOPBACK, 0), backlog=1024)
     port = listener.getsockname()[1]
     ranks: list[_RankProcess] = []
-    interrupts = 0
+    received: list[int] = []
 
     def pass_on(number: int) -> None:
-        nonlocal interrupts
-        interrupts += number == signal.SIGINT
-        if interrupts > 2:
+        received.append(number)
+        if received.count(signal.SIGINT) > 2:
             raise StoppedError("Interrupted three times: ended without waiting for a checkpoint.", number)
         for rank in ranks:
             rank.signal(number)
@@ -92,7 +92,7 @@ def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: f
         with signals.handled_by(pass_on):
             with starting_processes() as processes:  # a signal waits until every rank exists to be told
                 for n in range(topology.ranks):
-                    ranks.append(_RankProcess(processes, RankContext(topology, n, n, node=0), port))
+                    ranks.append(_RankProcess(processes, topology, n, port))
             # Threads, the store's among them, start only after the last fork.
             store = dist.TCPStore(
                 _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -101,16 +101,23 @@ def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: f
             for rank in ranks:
                 rank.hand_over(payload)
             del payload
-            _supervise([rank.process for rank in ranks], store, hang_seconds)
+            _supervise(ranks, store, hang_seconds)
             return ranks[0].result()
+    except BrokenJobError as error:
+        error.step = max(rank.last_seen()[0] for rank in ranks)
+        if received:  # whoever sent the signal wants no restart
+            raise DetfitError(*error.args) from None
+        raise
     finally:
         for rank in ranks:
             rank.end()
 
 
 class _RankProcess:
-    def __init__(self, processes: Any, context: RankContext, port: int) -> None:
+    def __init__(self, processes: Any, topology: Topology, rank: int, port: int) -> None:
         self._pipe, far_end = processes.Pipe()
+        self._whereabouts = processes.RawArray("c", b"0 set-up".ljust(64, b"\0"))
+        context = RankContext(topology, rank, rank, 0, Activity(self._whereabouts))
         self._results: list[Any] = []
         arguments = (signals.Parent(), _rank_main, context, far_end, port, threads_for_each(context.topology))
         self.process = processes.Process(target=signals.run_as_child, args=arguments, name=f"Rank {context.rank}")
@@ -132,6 +139,11 @@ class _RankProcess:
         self._thread.join(timeout=10)
         return self._results[0]
 
+    def last_seen(self) -> tuple[int, str]:
+        """The step and the phase."""
+        step, _, phase = self._whereabouts.value.decode().partition(" ")
+        return int(step), phase
+
     def signal(self, number: int) -> None:
         if self.process.is_alive():
             os.kill(self.process.pid, number)
@@ -141,29 +153,32 @@ class _RankProcess:
         self.process.join()
 
 
-def _supervise(processes: Sequence[BaseProcess], store: dist.Store, hang_seconds: float) -> None:
+def _supervise(ranks: Sequence[_RankProcess], store: dist.Store, hang_seconds: float) -> None:
+    processes = [rank.process for rank in ranks]
     hangs: list[Hang] = []
     with Watchdog(store, len(processes), hang_seconds, hangs.append):
         while not hangs and None in (codes := [process.exitcode for process in processes]) and not any(codes):
             wait([process.sentinel for process in processes if process.exitcode is None], timeout=0.1)
     if hangs:
-        raise DetfitError(hangs[0].message)
+        stuck = [n for n, process in enumerate(processes) if any(process.pid == b.pid for b in hangs[0].culprits)]
+        raise BrokenJobError(hangs[0].message, f"rank {listing(stuck)} hung" if stuck else "the ranks hung", stuck)
     # A rank that was killed makes the others fail with broken connections, and is the real cause.
-    for process in processes:
-        if (code := process.exitcode or 0) < 0:
-            hint = " If the kernel did that for lack of memory, lower micro_batch_size or data.workers."
-            raise DetfitError(
-                f"{process.name} was killed by {signal.Signals(-code).name}.{hint * (-code == signal.SIGKILL)}"
-            )
-        if code not in (0, _FAILED):
-            raise DetfitError(f"{process.name} exited with code {code}.")
+    for number, rank in enumerate(ranks):
+        if (code := rank.process.exitcode or 0) not in (0, _FAILED):
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            step, phase = rank.last_seen()
+            hint = " If that was for lack of memory, lower micro_batch_size or data.workers."
+            hint *= -code in (signal.SIGKILL, signal.SIGABRT)  # the kernel's way, and that of native code
+            message = f"Rank {number} {how} (phase: {phase}; step {step}).{hint}"
+            raise BrokenJobError(message, f"rank {number} {how}", [number])
     if any(codes):
         raise recorded_failure(store) or DetfitError("A rank failed, and could not say why.")
 
 
 def _rank_main(context: RankContext, pipe: Connection, port: int, threads: int) -> None:
-    for number in signals.STOP_SIGNALS:  # for the moments before and after `connected`, when there is nothing to save
+    for number in signals.stop_signals():  # for before and after `connected`, when there is nothing to save
         signal.signal(number, lambda *_: None)
+    outlive_the_reader()
     torch.set_num_threads(threads)
     if sys.platform == "linux":
         os.environ.setdefault(GLOO_INTERFACE, "lo")
@@ -180,9 +195,6 @@ def _rank_main(context: RankContext, pipe: Connection, port: int, threads: int) 
                 GIVEN.update(given)
             pipe.send(work(context))
     except BaseException as error:
-        claim_failure(store, as_failure(error, context.rank))
+        claim_failure(store, as_failure(error, context.rank, context.activity.phase))
         code = _FAILED
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(code)  # an ordinary exit would wait for loader workers and half-finished collectives
+    exit_now(code)

@@ -39,6 +39,11 @@ def take() -> list[Entry]:
     return entries
 
 
+def put_back(entries: list[Entry]) -> None:
+    """Make `entries` all that is logged, as before an attempt that failed."""
+    _collected[:] = entries
+
+
 def merge_over_ranks() -> dict[str, float]:
     """Take what every rank has logged, and merge it. All ranks call this."""
     return merge(collectives.all_gather(to_host([take()])[0]))

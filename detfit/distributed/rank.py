@@ -2,7 +2,6 @@
 
 import logging
 import os
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,11 +13,8 @@ from detfit.distributed import collectives, signals
 from detfit.distributed.activity import Activity
 from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
-from detfit.distributed.workers import worker_death_behind
-from detfit.errors import DetfitError, StoppedError
+from detfit.errors import StoppedError
 from detfit.messages import logger
-
-_FRAMES_SHOWN = 15  # the outer ones are all Lightning's
 
 
 @dataclass(frozen=True)
@@ -63,12 +59,6 @@ def connected(context: RankContext, store: dist.Store) -> Iterator[None]:
         except StoppedError:  # raised by all ranks together
             collectives.disconnect()
             raise
-        except BaseException as error:
-            if death := worker_death_behind(error):
-                raise DetfitError(
-                    f"Rank {rank} lost a loader worker: {death} If memory ran out, lower data.workers."
-                ) from None
-            raise
         collectives.disconnect()
 
 
@@ -83,10 +73,3 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
-
-
-def as_failure(error: BaseException, rank: int) -> DetfitError:
-    if isinstance(error, DetfitError):
-        return error
-    stack = "".join(traceback.format_exception(error, limit=-_FRAMES_SHOWN))
-    return DetfitError(f"Rank {rank} failed:\n{stack.rstrip()}")

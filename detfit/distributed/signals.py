@@ -9,10 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
 
 _shielded: set[int] = set()
+
+
+def stop_signals() -> list[signal.Signals]:
+    is_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *[signal.SIGHUP] * (not is_nohup)]
 
 
 @contextmanager
@@ -20,7 +24,7 @@ def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = {number: signal.signal(number, lambda received, _: handler(received)) for number in STOP_SIGNALS}
+    previous = {number: signal.signal(number, lambda received, _: handler(received)) for number in stop_signals()}
     try:
         yield
     finally:
@@ -31,12 +35,12 @@ def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
 @contextmanager
 def noticed_by(note: Callable[[int], None]) -> Iterator[None]:
     """Like `handled_by`, but also while the main thread waits in a collective, where Python runs no handler."""
-    reading, writing = os.pipe()
+    (reading, writing), numbers = os.pipe(), stop_signals()
     os.set_blocking(writing, False)
 
     def listen() -> None:
         while received := os.read(reading, 1):
-            if received[0] in STOP_SIGNALS:
+            if received[0] in numbers:
                 note(received[0])
 
     threading.Thread(target=listen, daemon=True).start()
@@ -56,7 +60,7 @@ def blocked() -> Iterator[None]:
     Schedulers signal whole process groups. A loader worker that died of it would make its rank raise before it can
     save, so workers never unblock.
     """
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     try:
         yield
     finally:
@@ -103,7 +107,7 @@ os.register_at_fork(after_in_child=_shield_child)
 
 
 def unblock() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
 
 
 def die_with(parent_pid: int) -> None:

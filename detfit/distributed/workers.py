@@ -7,18 +7,21 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from functools import cache, partial
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from detfit.distributed import signals
+from detfit.distributed import collectives, signals
+from detfit.distributed.failures import as_failure
 from detfit.distributed.machine import shared_memory_bytes, usable_cores
+from detfit.distributed.patience import Patience
 from detfit.distributed.topology import Topology
-from detfit.errors import DetfitError, UserError, first_line
+from detfit.errors import BrokenJobError, DetfitError, OutageError, UserError, first_line
 
 _MOST_AUTOMATIC_WORKERS = 4
 _ITEMS_AHEAD = 2  # for each worker
@@ -45,11 +48,16 @@ def require_shared_memory(item_bytes: int, asked: int | None, topology: Topology
         )
 
 
-def load(items: Any, indices: range, workers: int | None, topology: Topology) -> Generator[Any, None, None]:
-    """`items[i]` for each index, made ahead of time by `workers` processes. None: as many as suit the machine."""
+def load(
+    items: Any, indices: range, workers: int | None, topology: Topology, patience: Patience | None = None
+) -> Generator[Any, None, None]:
+    """`items[i]` for each index, made ahead of time by `workers` processes. None: as many as suit the machine.
+
+    Any failure is a `DetfitError`. With `patience`, an item that has met an outage is made again in this process.
+    """
     workers = min(len(indices), worker_count(workers, topology))
     loader = DataLoader(
-        items,
+        _Attempts(items, collectives.rank()),
         batch_size=None,
         sampler=indices,
         num_workers=workers,
@@ -62,13 +70,30 @@ def load(items: Any, indices: range, workers: int | None, topology: Topology) ->
     )
     with signals.blocked():
         iterator = iter(loader)
-    if workers:
-        _escalate_worker_deaths()
-    for item in iterator:
-        if isinstance(item, DetfitError):
-            del iterator  # which ends the workers; the traceback would keep them
-            raise item
-        yield item
+    fetch = partial(_worker_deaths().next_of, iterator) if workers else partial(next, iterator)
+    try:
+        for index in indices:
+            if isinstance(item := fetch(), OutageError) and patience:
+                item = patience.retry(partial(items.__getitem__, index))
+            if isinstance(item, DetfitError):
+                raise item
+            yield item
+    finally:
+        del iterator, fetch  # which ends the workers; a traceback would keep them
+
+
+@dataclass(frozen=True)
+class _Attempts(Dataset[Any]):
+    """An item or its error. Raised in a worker, that would come back inside two tracebacks and end the loader."""
+
+    items: Any
+    rank: int
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self.items[index]
+        except Exception as error:
+            return as_failure(error, self.rank, "loading")
 
 
 def _in_shared_memory(item: Any) -> Any:
@@ -95,28 +120,37 @@ def _start_worker(rank_pid: int, worker_id: int) -> None:
     gc.freeze()  # a collection would touch, and so copy, every object inherited from the rank
 
 
-class WorkerDeath(BaseException):
-    """Raised wherever the rank happens to be, so like KeyboardInterrupt it has to pass every `except Exception`."""
+class _WorkerDeaths:
+    """Holds a worker's death back until the rank asks for an item, where it can still save.
 
+    torch would raise it from a SIGCHLD handler, wherever the rank happens to be.
+    """
 
-@cache
-def _escalate_worker_deaths() -> None:
-    """Call once loader workers have started. torch then has a SIGCHLD handler, which raises a plain RuntimeError."""
-    check_workers = signal.getsignal(signal.SIGCHLD)
-    if not callable(check_workers):
-        return
+    def __init__(self) -> None:
+        self._check_workers, self._death, self._fetching = signal.getsignal(signal.SIGCHLD), "", False
+        if callable(self._check_workers):
+            signal.signal(signal.SIGCHLD, self._notice)
 
-    def escalate(number: int, frame: FrameType | None) -> None:
+    def next_of(self, iterator: Iterator[Any]) -> Any:
         try:
-            check_workers(number, frame)
+            self._fetching = True
+            if not self._death:
+                return next(iterator)
+        except (RuntimeError, OSError, EOFError) as error:  # also from an item whose worker has died since
+            self._death = self._death or first_line(error)
+        finally:
+            self._fetching = False
+        lost, death, self._death = f"{collectives.rank()} lost a loader worker", self._death, ""
+        return BrokenJobError(f"Rank {lost}: {death} If memory ran out, lower data.workers.", f"rank {lost}")
+
+    def _notice(self, number: int, frame: FrameType | None) -> None:
+        assert callable(self._check_workers)
+        try:
+            self._check_workers(number, frame)
         except RuntimeError as error:
-            raise WorkerDeath(first_line(error)) from None
+            self._death = self._death or first_line(error)
+            if self._fetching:  # the rank may be waiting for the rest of that worker's message
+                raise
 
-    signal.signal(signal.SIGCHLD, escalate)
 
-
-def worker_death_behind(error: BaseException | None) -> WorkerDeath | None:
-    """The code that a death interrupts may fail in its turn, as torch.save does."""
-    while error is not None and not isinstance(error, WorkerDeath):
-        error = error.__context__
-    return error
+_worker_deaths = cache(_WorkerDeaths)  # call it once workers have started, when torch has its handler

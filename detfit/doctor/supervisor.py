@@ -29,6 +29,7 @@ from detfit.distributed import signals
 from detfit.distributed.external import meet
 from detfit.distributed.topology import Launcher, Topology
 from detfit.errors import DetfitError, first_line
+from detfit.messages import exit_now
 
 _GRACE_SECONDS = 10
 _LOOPBACK = "127.0.0.1"
@@ -179,6 +180,4 @@ def _child_main(trial: Trial, topology: Topology, log: Path, parent_pid: int, th
         message = error if isinstance(error, DetfitError) else traceback.format_exc()
         os.write(descriptor, f"\nerror: {message}\n".encode(errors="replace"))
         code = 1
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)  # an ordinary exit would wait for half-finished collectives
+    exit_now(code)

@@ -31,6 +31,7 @@ TINY = (
     "image_size=64",
     "val.every_epochs=1",
     "logger=none",
+    "guards.restarts=0",  # which would hide a failure
     "trainer.precision=32-true",
 )
 """A Mask R-CNN that takes a step in a few hundredths of a second, and downloads nothing."""

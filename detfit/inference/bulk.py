@@ -48,7 +48,7 @@ class PredictJob:
 
 def chunk_size(config: Config) -> int:
     """Images that need tiles are large, and fill batches by themselves."""
-    return 1 if config.tiles.size else max(_CHUNK_IMAGES, config.micro_batch_size)
+    return 1 if config.tiles.size else max(_CHUNK_IMAGES, config.pass_size)
 
 
 def describe(model: StoredModel, source: Source) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _runner(model: StoredModel, context: RankContext) -> Runner:
     with context.activity.during("set-up", long_call=True):
         if on_cpu:
             return Runner(model, context.device, batch_size=1, threads=min(threads, _CHUNK_IMAGES))
-        return Runner(model, context.device, model.config.micro_batch_size)
+        return Runner(model, context.device, model.config.pass_size)
 
 
 def _own_chunks(job: PredictJob, context: RankContext) -> Iterator[_Chunk]:

@@ -86,7 +86,7 @@ class Predictor:
     def __init__(self, stored: StoredModel, device: torch.device) -> None:
         self.classes, self.threshold = stored.spec.classes, stored.threshold
         self._config, self._spec = stored.config, stored.spec
-        self._runner = Runner(stored, device, stored.config.micro_batch_size)
+        self._runner = Runner(stored, device, stored.config.pass_size)
 
     def predict(self, images: ImageLike | Sequence[ImageLike], threshold: float | None = None) -> list[Prediction]:
         """A prediction for each image, in a list also for a single one."""

@@ -15,6 +15,7 @@ from detfit.errors import UserError
 from detfit.models.build import ModelSpec, build_detector, describe_network, pretrained_classes, rebuild_detector
 from detfit.models.detector import Detector
 from detfit.runs.checkpoints import BEST, LAST, CheckpointFolder, read_checkpoint
+from detfit.runs.mirror import local_copy
 
 _THRESHOLD_WITHOUT_VALIDATION = 0.5
 
@@ -40,7 +41,7 @@ class StoredModel:
 def checkpoint_path(given: str) -> Path:
     """A run folder stands for its best checkpoint."""
     if not Path(given).is_dir():
-        return Path(given)
+        return local_copy(given)
     folder = CheckpointFolder(Path(given)).path
     return folder / BEST if (folder / BEST).exists() else folder / LAST
 

@@ -11,10 +11,12 @@ from detfit.data.batches import InferenceBatches, RankBatch
 from detfit.data.coco_json import truth_rows
 from detfit.data.dataset import Dataset
 from detfit.data.intake import refuse_too_many_unreadable
-from detfit.data.samples import SampleReader
+from detfit.data.strict import StrictReader
 from detfit.distributed import collectives, workers
 from detfit.distributed.activity import Activity
+from detfit.distributed.patience import Patience
 from detfit.distributed.rank import RankContext
+from detfit.errors import OutageError
 from detfit.evaluation.errors import find_errors
 from detfit.evaluation.own_metrics import own_metrics
 from detfit.evaluation.result import Evaluation
@@ -74,10 +76,10 @@ class Validation:
     ) -> None:
         self._dataset, self._name, self._config, self._context = dataset, name, config, context
         split, ranks = dataset.splits[name], context.topology.ranks
-        reader = SampleReader(split, dataset.apply_exif, config.model.masks, tiled=bool(resize.tile))
+        reader = StrictReader(split, dataset.apply_exif, config.model.masks, tiled=bool(resize.tile))
         sizes, target = [split.size(p) for p in range(len(split))], reader.target if with_truth else None
         self._batches = InferenceBatches(
-            sizes, reader.image, resize, config.micro_batch_size, context.rank, ranks, config.tiles, target
+            sizes, reader.image, resize, config.pass_size, context.rank, ranks, config.tiles, target
         )
         # Each worker would decode the whole image again for its few tiles.
         self._workers = 0 if resize.tile else config.data.workers
@@ -92,10 +94,16 @@ class Validation:
 
     def __iter__(self) -> Iterator[RankBatch]:
         """Ends early after a signal."""
-        stream = workers.load(self._batches, range(len(self)), self._workers, self._context.topology)
+        patience = Patience(self._config.guards.outage_seconds, self._context.activity)
+        stream = workers.load(self._batches, range(len(self)), self._workers, self._context.topology, patience)
         for count in range(1, len(self) + 1):
             self._context.activity.enter("loading for validation")
-            item = next(stream)
+            try:
+                item = next(stream)
+            except OutageError:
+                if not self._context.activity.stop_signal:
+                    raise
+                item = RankBatch()
             if count == len(self):
                 stream.close()  # Lightning asks for no more, and the workers would stay until the next validation
             self._context.activity.enter("validation")
@@ -137,7 +145,7 @@ class Validation:
     def _report_unreadable(self, reasons: dict[int, str]) -> None:
         split = self._dataset.splits[self._name]
         names = [f"{split.name(position)} ({why})" for position, why in sorted(reasons.items())]
-        refuse_too_many_unreadable(len(names), len(split), self._config.data.max_unreadable, names)
+        refuse_too_many_unreadable(len(names), len(split), self._config.data.max_unreadable, names, self._name)
         if names:
             logger.warning(f"{len(names)} images cannot be read, and are not scored: {listing(names)}")
 

@@ -8,8 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from detfit.errors import DetfitError, first_line
-from detfit.storage import atomic_write
+from detfit.storage import atomic_write, cannot_write
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -25,7 +24,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 self.write(checkpoint, file)
         except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            raise cannot_save(Path(path), cause) from error
+            raise cannot_write(Path(path), cause) from error
 
     def write(self, checkpoint: dict[str, Any], file: BinaryIO) -> None:
         torch.save(checkpoint, file)
@@ -36,8 +35,3 @@ def save_last(trainer: Trainer) -> str:
     folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
     trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))  # noqa: PTH118 (it may be a URL)
     return f"Saved at step {trainer.global_step}. Go on with ckpt_path={path!r}."
-
-
-def cannot_save(path: Path, cause: BaseException) -> DetfitError:
-    advice = "Earlier checkpoints are intact. Make room, then resume."
-    return DetfitError(f"Cannot write {path}: {first_line(cause)}. {advice}")

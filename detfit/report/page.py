@@ -18,8 +18,9 @@ from detfit.storage import atomic_write
 Rows = Sequence[dict[str, Any]]
 
 _MOST_CURVES = 6
+_INCIDENTS = ("skipped", "unreadable", "growth", "restart", "out_of_memory")
 _ACTIVITIES = {
-    "loading": ("loading",),
+    "loading": ("loading", "waiting for a disk"),
     "compute": ("training_step", "training step", "forward pass", "backward pass", "optimizer step"),
     "waiting for other ranks": ("waiting for other ranks",),
     "validation": ("loading for validation", "validation", "scoring the validation"),
@@ -56,7 +57,7 @@ def write_page(
         frame=charts,
         curves=[chart for chart in _run_charts(metrics, system) if chart],
         starts=[row for row in system if row["event"] == "start"],
-        incidents=[row for row in system if row["event"] in ("skipped", "unreadable", "growth")],
+        incidents=[row for row in system if row["event"] in _INCIDENTS],
         seconds=_seconds(system),
         findings=findings,
         precision_recall=[chart for chart in _precision_recall(findings) if chart] if findings else [],

@@ -21,7 +21,7 @@ from detfit.messages import listing, logger
 from detfit.models.build import ModelSpec
 from detfit.models.pretrained import read_tensor_file
 from detfit.runs.migrations import migrate_config
-from detfit.runs.state import RunState
+from detfit.runs.state import Position, RunState
 from detfit.storage import atomic_copy, atomic_link
 
 FORMAT_VERSION = 1
@@ -62,9 +62,8 @@ class Checkpoint:
         return self.weights | self.ema
 
     @property
-    def position(self) -> tuple[int, int, int]:
-        """Orders the checkpoints of one run, also two of one step on either side of its validation."""
-        return self.step, self.state.epochs_closed, self.state.validated_step
+    def position(self) -> Position:
+        return self.state.position(self.step)
 
     @classmethod
     def parse(cls, content: Any, path: Path) -> "Checkpoint":
@@ -135,6 +134,10 @@ class CheckpointFolder:
     def files(self) -> list[Path]:
         return [path for path in (self.path / LAST, *reversed(self._numbered()), self.path / BEST) if path.exists()]
 
+    def newest_step(self) -> int:
+        """By the files' names, or -1."""
+        return max((int(path.stem[5:]) for path in self._numbered()), default=-1)
+
     def newest_intact(self) -> Checkpoint | None:
         """Names each damaged file that it passes over. A folder with damaged files only is an error."""
         newest, damaged = None, []
@@ -177,7 +180,7 @@ class CheckpointFolder:
 
 
 class WeightsOnlyCheckpointIO(AtomicCheckpointIO):
-    """Neither reads nor writes a checkpoint that could run code."""
+    """Writes no checkpoint that could run code."""
 
     def write(self, checkpoint: dict[str, Any], file: BinaryIO) -> None:
         super().write(checkpoint, file)
@@ -187,6 +190,3 @@ class WeightsOnlyCheckpointIO(AtomicCheckpointIO):
                 f"A callback or the model put {listing(unsafe)} into the checkpoint, which could then not be opened "
                 "safely. Make its state_dict return only tensors and plain Python values."
             )
-
-    def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
-        return read_tensor_file(Path(path))

@@ -35,6 +35,9 @@ ADDED_KEYS: dict[str, Any] = {
     "trainer.max_time": None,
     "trainer.profiler": None,
     "trainer.detect_anomaly": False,
+    "save.mirror": None,
+    "guards.restarts": 0,
+    "guards.outage_seconds": 300,
 }
 """Each config key or section that is newer than format 1, with the value that keeps an older run's behaviour."""
 

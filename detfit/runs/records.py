@@ -35,11 +35,18 @@ def metrics_from(folder: Path, step: int) -> list[Record]:
 
 
 def append_rows(path: Path, rows: list[Record], sync: bool = False) -> None:
+    """All of them or none, so that it can be tried again when the disk is full."""
     with path.open("ab") as file:
-        file.write(_as_lines(rows))
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
+        length = file.tell()
+    try:
+        with path.open("ab") as file:
+            file.write(_as_lines(rows))
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError:
+        os.truncate(path, length)
+        raise
 
 
 def copy_records(source: Path, folder: Path, step: int, epochs_closed: int, validated_step: int = 0) -> None:

@@ -3,12 +3,15 @@
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from detfit.errors import UserError
+from detfit.errors import OutageError, UserError
 from detfit.messages import logger
 from detfit.runs.checkpoints import BEST, Checkpoint, CheckpointFolder, read_checkpoint
 from detfit.runs.folder import CONFIG, FINDINGS, locked
+from detfit.runs.mirror import Mirror, is_url, local_copy
 from detfit.runs.records import METRICS, copy_records
+from detfit.runs.state import Position
 from detfit.storage import OUTPUT_MARKER, atomic_copy
 
 
@@ -24,7 +27,45 @@ class StartingPoint:
         return _run_dir_of(self.checkpoint.path) if self.checkpoint else None
 
 
-def find_start(resume: str | None, run_dir: Path | None, held: ExitStack) -> StartingPoint:
+def find_start(resume: str | None, run_dir: Path | None, mirror: str | None, held: ExitStack) -> StartingPoint:
+    """`resume=auto` takes the newer of the folder's and the mirror's run."""
+    if resume and is_url(resume):
+        return _find_local_start(str(_fetched(resume, held)), run_dir, held, may_stay=False)
+    start = _find_local_start(resume, run_dir, held)
+    if resume == "auto" and mirror and start.folder and _mirror_ahead(Mirror(mirror), start.checkpoint):
+        Mirror(mirror).download(start.folder)
+        return StartingPoint(start.folder, CheckpointFolder(start.folder).newest_intact())
+    return start
+
+
+def require_mirror_behind(url: str, checkpoint: Checkpoint | None) -> None:
+    if position := _mirror_ahead(Mirror(url), checkpoint):
+        raise UserError(
+            f"save.mirror={url} holds a run at step {position.step}, which this one would overwrite. Go on with that "
+            f"run by resume={url}, or choose another save.mirror."
+        )
+
+
+def _mirror_ahead(mirror: Mirror, checkpoint: Checkpoint | None) -> Position | None:
+    """With a checkpoint at hand, a run can do without an answer. Without one it might start over, and lose it all."""
+    with suppress(*[OutageError] * (checkpoint is not None)):
+        position = mirror.position()
+        return position if position and (checkpoint is None or position > checkpoint.position) else None
+    return None
+
+
+def _fetched(url: str, held: ExitStack) -> Path:
+    if url.endswith(".ckpt"):
+        return local_copy(url)
+    if (mirror := Mirror(url)).position() is None:
+        raise UserError(f"resume={url} holds no run. Check the URL, or use resume=auto run_dir=DIR save.mirror=URL.")
+    mirror.download(folder := Path(held.enter_context(TemporaryDirectory())))
+    return folder
+
+
+def _find_local_start(
+    resume: str | None, run_dir: Path | None, held: ExitStack, may_stay: bool = True
+) -> StartingPoint:
     """A folder that exists is locked before it is read, so that what is found there stays true."""
     if resume == "auto":
         if run_dir is None:
@@ -42,7 +83,7 @@ def find_start(resume: str | None, run_dir: Path | None, held: ExitStack) -> Sta
             f"resume={given} does not exist. Give a run folder or a checkpoint, or use resume=auto run_dir=DIR."
         )
     source = (given.parent if given.name == "checkpoints" else given) if given.is_dir() else _run_dir_of(given)
-    in_place = source is not None and (run_dir is None or run_dir.resolve() == source.resolve())
+    in_place = may_stay and source is not None and (run_dir is None or run_dir.resolve() == source.resolve())
     if given.is_dir() and not (source and CheckpointFolder(source).files()):
         raise UserError(
             f"{given} holds no checkpoint. Give a run folder that has some, or use resume=auto run_dir=DIR."

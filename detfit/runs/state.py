@@ -2,6 +2,15 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Position(NamedTuple):
+    """Orders the checkpoints of one run, also two of one step on either side of its validation."""
+
+    step: int
+    epochs_closed: int
+    validated_step: int
 
 
 @dataclass
@@ -20,6 +29,9 @@ class RunState:
     nonfinite_streak: int = 0
     unreadable: list[str] = field(default_factory=list)
     last_validation: dict[str, float] = field(default_factory=dict)
+
+    def position(self, step: int) -> Position:
+        return Position(step, self.epochs_closed, self.validated_step)
 
 
 @dataclass(frozen=True)

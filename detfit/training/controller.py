@@ -2,8 +2,8 @@
 
 import math
 import signal
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
@@ -13,7 +13,7 @@ from detfit.data.batches import RankBatch
 from detfit.data.plan import Timeline
 from detfit.distributed import collectives, metrics
 from detfit.distributed.activity import Activity
-from detfit.errors import StoppedError, UserError
+from detfit.errors import DetfitError, StoppedError, UserError
 from detfit.inference.validation import ValidationResult
 from detfit.messages import listing, logger
 from detfit.runs.state import RunState
@@ -65,8 +65,8 @@ class RunController(Checkpoint):
         if verdict is None and (ends_epoch or self.validation_is_due(step, epoch)):
             validation = None
             if self.validation_is_due(step, epoch):
-                if save:  # so that a failure in the validation costs no step
-                    self.checkpointer.save(trainer)
+                if result is not None and not state.nonfinite_streak:  # so that a failed validation costs no step
+                    self.checkpointer.save(trainer, with_report=False)
                 validation = self.validator.run(trainer)
                 save = not state.nonfinite_streak
             if validation and validation.stop_signal:
@@ -78,13 +78,15 @@ class RunController(Checkpoint):
 
         state.stopped_early |= trainer.should_stop and any(map(_has_stopped, trainer.early_stopping_callbacks))
         trainer.should_stop |= state.stopped_early or step == self._config.stop_at_step
-        if verdict.save if verdict else save or trainer.should_stop or state.epochs_closed == self._config.epochs:
-            self.checkpointer.save(trainer)
         if verdict is not None:
-            self.recorder.flush()
-            collectives.barrier()  # no rank may end the job before rank 0 has written the last rows
-            verdict.error.args = (f"{verdict.error} {self.checkpointer.where_to_resume(step, verdict.save)}",)
-            raise verdict.error
+            self._end(trainer, verdict)
+        if save or trainer.should_stop or state.epochs_closed == self._config.epochs:
+            self.checkpointer.save(trainer)
+
+    def abandon_step(self, trainer: Trainer, flags: Collection[str], failure: DetfitError | None) -> NoReturn:
+        """A rank could not do its part. Nothing has changed yet, so the run ends at the step before."""
+        error = _stop_among(flags) or next(filter(None, collectives.all_gather(failure)))
+        self._end(trainer, Verdict(error, save=trainer.global_step > self.checkpointer.saved.step))
 
     def validation_is_due(self, step: int, epoch: int) -> bool:
         """After `step` steps, in an epoch that is still open."""
@@ -105,12 +107,27 @@ class RunController(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics.take()  # whatever the trial step logged
 
+    def on_train_end(self, *_: Any) -> None:
+        self._finish()
+
+    def _end(self, trainer: Trainer, verdict: Verdict) -> NoReturn:
+        if verdict.save:
+            self.checkpointer.save(trainer)
+        self._finish()
+        between = "\n" if "\n" in str(verdict.error) else " "
+        verdict.error.args = (f"{verdict.error}{between}{self.checkpointer.where_to_resume(trainer.global_step)}",)
+        raise verdict.error
+
+    def _finish(self) -> None:
+        self.recorder.finish()
+        self.checkpointer.finish()
+        collectives.barrier()  # no rank may end the job before rank 0 has written and sent it all
+
     def _check(self, result: StepResult) -> Verdict | None:
         """Of several verdicts, one that forbids saving comes first, and then a signal's."""
         verdicts = [verdict for guard in self.guards if (verdict := guard.check(result))]
-        if "stop" in result.flags:
-            number = signal.SIGINT if "ctrl-c" in result.flags else signal.SIGTERM
-            verdicts.insert(0, Verdict(StoppedError("Stopped by a signal.", number)))
+        if stop := _stop_among(result.flags):
+            verdicts.insert(0, Verdict(stop))
         return min(verdicts, key=lambda verdict: verdict.save, default=None)
 
     def _conclude(self, trainer: Trainer, validation: ValidationResult | None, ends_epoch: bool) -> Verdict | None:
@@ -145,6 +162,11 @@ class RunController(Checkpoint):
             logger.info(f"Stopping early: {monitor} has not improved in {settings.patience} validations.")
             state.stopped_early = True
         return is_best
+
+
+def _stop_among(flags: Collection[str]) -> StoppedError | None:
+    number = signal.SIGINT if "ctrl-c" in flags else signal.SIGTERM
+    return StoppedError("Stopped by a signal.", number) if "stop" in flags else None
 
 
 def _has_stopped(callback: EarlyStopping) -> bool:

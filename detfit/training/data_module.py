@@ -8,6 +8,7 @@ from lightning.pytorch import LightningDataModule
 from detfit.data.batches import RankBatch
 from detfit.data.plan import Timeline
 from detfit.distributed.activity import Activity
+from detfit.errors import DetfitError
 from detfit.inference.validation import Validation
 
 
@@ -58,4 +59,8 @@ class _RestOfEpoch:
             yield RankBatch()  # which makes no step, and takes Lightning to the validation
         for _ in range(self.steps):
             self.activity.enter("loading")
-            yield next(self.stream)
+            try:
+                item = next(self.stream)
+            except DetfitError as error:  # the step takes it to all ranks, which then save
+                item = RankBatch(failure=error)
+            yield item

@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Generator
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import Logger
 
 from detfit.data.batches import RankBatch, TrainingBatches
 from detfit.data.plan import Sharding, StepPlan, repeats_for
-from detfit.data.samples import SampleReader
 from detfit.data.sides import flipped_labels
+from detfit.data.strict import StrictReader
 from detfit.data.transforms import build_transforms
 from detfit.distributed import workers
+from detfit.distributed.patience import Patience
 from detfit.distributed.rank import RankContext
 from detfit.inference.validation import Validation
 from detfit.lightning.memory import MemoryMonitor
@@ -29,17 +29,19 @@ from detfit.training.controller import RunController
 from detfit.training.data_module import DetectionData
 from detfit.training.guards.loading import LoadingGuard
 from detfit.training.guards.memory import MemoryUseGuard
-from detfit.training.guards.out_of_memory import OutOfMemoryAdvice
+from detfit.training.guards.out_of_memory import OutOfMemoryGuard
 from detfit.training.guards.steps import DriftGuard, NonFiniteGuard, UnreadableGuard
 from detfit.training.module import DetectionModule
 from detfit.training.setup.job import Job
 from detfit.training.setup.probe import probe
 from detfit.training.strategy import ConnectedDDP
 from detfit.training.tracking.checkpointer import Checkpointer
+from detfit.training.tracking.disk import RunDisk
 from detfit.training.tracking.loggers import build_logger
 from detfit.training.tracking.profilers import build_profiler
 from detfit.training.tracking.progress import Progress
 from detfit.training.tracking.recorder import Recorder
+from detfit.training.tracking.uploader import Uploader
 from detfit.training.validator import Validator
 
 _INTENDED = (
@@ -53,6 +55,7 @@ _INTENDED = (
 
 def fit(job: Job, context: RankContext) -> TrainResult:
     config, timeline, activity = job.config, job.timeline, context.activity
+    patience = Patience(config.guards.outage_seconds, activity)
     _quieten_lightning()
     configure_kernels(config.exact)
     precision = resolve_precision(config, context.device.type == "cuda")
@@ -65,10 +68,11 @@ def fit(job: Job, context: RankContext) -> TrainResult:
         resize = resize_for(config, job.spec, model.pad_multiple)
         validation = Validation(job.dataset, "val", job.spec.classes, resize, config, context, config.validates_loss)
         logger = build_logger(config, job.run_dir, job.first_step, context.rank)
-        controller = _controller(job, model, validation, logger, context)
-        advice = OutOfMemoryAdvice(config, job.dataset.splits)
+        recorder = Recorder(RunDisk(job.run_dir, patience), logger, job.first_step, activity)
+        memory = OutOfMemoryGuard(config, job.dataset.splits, recorder)
+        controller = _controller(job, model, validation, recorder, memory, context)
         module = DetectionModule(
-            model, config, precision, timeline.total_steps, job.state, controller.flags, advice, activity
+            model, config, precision, timeline.total_steps, job.state, controller, memory, activity
         )
         if context.rank == 0:
             with activity.during("trial step", long_call=not context.topology.gpus):  # a CPU waits busily for a GPU
@@ -78,7 +82,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
             compile_layers(model, config.size_buckets is not None, config.exact)
         trainer = Trainer(
             accelerator=context.device.type,
-            strategy=ConnectedDDP(context),
+            strategy=ConnectedDDP(context, recorder.disk),
             num_nodes=context.topology.nodes,
             max_epochs=config.epochs,
             callbacks=[*own, Progress(timeline.total_steps), controller.validator, controller.checkpointer, controller],
@@ -98,7 +102,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
             detect_anomaly=config.trainer.detect_anomaly,
         )
     seek(trainer, job.first_step, job.state.epochs_closed)
-    stream = _training_stream(job, resize, context)
+    stream = _training_stream(job, resize, context, patience)
     data = DetectionData(stream, timeline, validation, controller.validation_is_due, activity)
     with signals_left_alone(trainer), validation_on_request_only(trainer):
         trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
@@ -106,12 +110,17 @@ def fit(job: Job, context: RankContext) -> TrainResult:
 
 
 def _controller(
-    job: Job, model: Detector, validation: Validation, logger: Logger, context: RankContext
+    job: Job,
+    model: Detector,
+    validation: Validation,
+    recorder: Recorder,
+    memory: OutOfMemoryGuard,
+    context: RankContext,
 ) -> RunController:
     config, state, train = job.config, job.state, job.dataset.splits["train"]
-    recorder = Recorder(job.run_dir, logger, job.first_step)
     memory_settings = config.guards.memory_every_seconds, config.guards.memory_fraction, config.guards.memory_limit_mb
     guards = [
+        memory,
         NonFiniteGuard(config.guards.max_nonfinite_steps, train, state, recorder),
         DriftGuard(config.guards.checksum_every_steps, job.timeline.total_steps, model),
         UnreadableGuard(config.data.max_unreadable, train, job.dataset.problems.skipped_images, state, recorder),
@@ -119,15 +128,22 @@ def _controller(
         LoadingGuard(config.data.workers, context.activity, recorder),
     ]
     description = describe(config, job.typed_keys, job.spec, job.fingerprint, job.timeline)
-    checkpointer = Checkpointer(config.save, description, job.timeline, state, job.dataset, recorder, context.activity)
+    mirror = config.save.mirror if context.rank == 0 else None
+    uploader = Uploader(mirror, job.run_dir, recorder.disk.patience) if mirror else None
+    saved = state.position(job.first_step)
+    checkpointer = Checkpointer(
+        config.save, description, job.timeline, state, job.dataset, recorder, context.activity, saved, uploader
+    )
     validator = Validator(validation)
     return RunController(config, job.timeline, state, recorder, guards, validator, checkpointer, context.activity)
 
 
-def _training_stream(job: Job, resize: Resize, context: RankContext) -> Generator[RankBatch, None, None]:
+def _training_stream(
+    job: Job, resize: Resize, context: RankContext, patience: Patience
+) -> Generator[RankBatch, None, None]:
     config, dataset, split = job.config, job.dataset, job.dataset.splits["train"]
     flipped = flipped_labels(dataset.classes, config.augment)
-    reader = SampleReader(split, dataset.apply_exif, config.model.masks, flipped, tiled=bool(resize.tile))
+    reader = StrictReader(split, dataset.apply_exif, config.model.masks, flipped, tiled=bool(resize.tile))
     plan = StepPlan(split, config.seed, config.batch_size, job.timeline, repeats_for(split, config))
     sharding = Sharding.of(config, context.topology.ranks)
     whole_image, transforms = config.tiles.whole_image, build_transforms(config.augment, flipped)
@@ -136,7 +152,8 @@ def _training_stream(job: Job, resize: Resize, context: RankContext) -> Generato
     )
     if config.size_buckets:
         batches = batches.with_buckets(config.size_buckets, job.timeline.origin_step)
-    return workers.load(batches, range(job.first_step, job.timeline.total_steps), config.data.workers, context.topology)
+    steps = range(job.first_step, job.timeline.total_steps)
+    return workers.load(batches, steps, config.data.workers, context.topology, patience)
 
 
 def _quieten_lightning() -> None:

@@ -1,7 +1,6 @@
 """The Lightning module. One loader item is one optimizer step, made by manual optimisation."""
 
 import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -14,6 +13,8 @@ from detfit.config.schema import Config
 from detfit.data.batches import RankBatch
 from detfit.distributed import collectives, metrics
 from detfit.distributed.activity import Activity
+from detfit.distributed.failures import as_failure
+from detfit.errors import DetfitError, is_out_of_memory
 from detfit.inference.detect import detect
 from detfit.models.compiling import compilation
 from detfit.models.detector import Detector
@@ -21,10 +22,11 @@ from detfit.models.norms import statistics_of, training_mode_without_statistics
 from detfit.models.precision import autocast, require_exact_kernels
 from detfit.runs.state import RunState
 from detfit.structures import Batch, Instances
-from detfit.training.guards.out_of_memory import OutOfMemoryAdvice
+from detfit.training.controller import RunController
+from detfit.training.guards.out_of_memory import OutOfMemoryGuard
 from detfit.training.optim.ema import Ema
 from detfit.training.optim.freezing import freeze, hidden_from_autograd
-from detfit.training.optim.gradients import adjust_loss_scale, exact_backward, synchronised_backward
+from detfit.training.optim.gradients import SynchronisedBackward, adjust_loss_scale, exact_backward
 from detfit.training.optim.optimizer import build_optimizer, set_lr
 from detfit.training.optim.schedule import build_schedule
 from detfit.training.step import StepResult, reduce_step
@@ -38,18 +40,18 @@ class DetectionModule(LightningModule):
         precision: str,
         total_steps: int,
         state: RunState,
-        flags: Callable[[RankBatch], dict[str, bool]],
-        advice: OutOfMemoryAdvice,
+        controller: RunController,
+        memory: OutOfMemoryGuard,
         activity: Activity,
     ) -> None:
         """`model` is on its device. It is frozen here, before Lightning wraps the module in DDP.
 
-        Of `state`, the module keeps the loss scale and the EMA's count. `flags` travel in each step's all-reduce.
+        Of `state`, the module keeps the loss scale and the EMA's count.
         """
         super().__init__()
         self.automatic_optimization = False
         self.model, self.config, self.precision = model, config, precision
-        self._total_steps, self._state, self._flags, self._advice = total_steps, state, flags, advice
+        self._total_steps, self._state, self._controller, self._memory = total_steps, state, controller, memory
         self._activity = activity
         self._schedule = build_schedule(config.optim)
         self._unfrozen_later = freeze(model, config.backbone)
@@ -61,36 +63,30 @@ class DetectionModule(LightningModule):
 
     def on_train_start(self) -> None:
         set_lr(self.trainer.optimizers[0], self._lr())
+        exact = partial(exact_backward, self, self._trainable)
+        self._backward = exact if self.config.exact else SynchronisedBackward(self, self._trainable)
 
     def training_step(self, item: RankBatch, batch_idx: int) -> dict[str, Any] | None:
-        if not item.step_images:  # a resume that has only the end of its epoch left to do
+        if not item.step_images and not item.failure:  # a resume that has only the end of its epoch left to do
             return None
         if self.config.exact:
             require_exact_kernels()
         self._activity.step = step = self.global_step + 1
         scale = self._state.loss_scale if self.precision == "16-mixed" else 1.0
-        frozen = self._unfrozen_later if self.current_epoch < (self.config.backbone.unfreeze_at or 0) else []
-        image_losses: list[tuple[int, Tensor]] = []
-
-        def forward(batch: Batch) -> Tensor:
-            self._activity.enter("forward pass")
-            with hidden_from_autograd(frozen):
-                losses = self._image_losses(batch, "train")
-            image_losses.extend(zip(batch.positions, losses.detach(), strict=True))
-            # Dividing by the whole step's images makes the sum over micro-batches and ranks their mean.
-            return losses.sum() * (scale / item.step_images)
-
-        backward = exact_backward if self.config.exact else synchronised_backward
-        # An epoch's short last step comes too seldom to repay its graphs.
-        with self._advice.on_failure(item, "train", step), self._compiled(item.step_images == self.config.batch_size):
-            backward(self, [partial(forward, batch) for batch in item.batches], self._trainable)
-        for parameter in frozen:
-            parameter.grad = None
-        gradients = [parameter.grad for parameter in self._trainable if parameter.grad is not None]
-
-        own_loss = torch.stack([torch.zeros((), device=self.device), *(value for _, value in image_losses)]).sum()
-        own_norm = nn.utils.get_total_norm(gradients) / scale
-        loss, norm, flags = reduce_step(own_loss / item.step_images, own_norm, self._flags(item))
+        logged = metrics.take()
+        while True:  # until no rank has run out of memory
+            metrics.put_back(logged)
+            image_losses, failure, again = self._add_gradients(item, scale)
+            gradients = [parameter.grad for parameter in self._trainable if parameter.grad is not None]
+            own_loss = torch.stack([torch.zeros((), device=self.device), *(value for _, value in image_losses)]).sum()
+            own_norm = nn.utils.get_total_norm(gradients).to(self.device) / scale
+            own_flags = self._controller.flags(item) | {"failed": failure is not None, "again": again}
+            loss, norm, flags = reduce_step(own_loss / max(1, item.step_images), own_norm, own_flags)
+            if "failed" in flags:
+                self._controller.abandon_step(self.trainer, flags, failure)
+            if "again" not in flags:
+                break
+            self.zero_grad()
         skipped = not (math.isfinite(loss) and math.isfinite(norm))
         overflowed = skipped and scale > 1 and math.isfinite(loss)
         if self.precision == "16-mixed":
@@ -99,6 +95,37 @@ class DetectionModule(LightningModule):
         self._update(gradients, norm, scale, skipped)
         result = StepResult(step, loss, norm, flags, lr, skipped, diverged, image_losses, item.unreadable)
         return {"loss": torch.tensor(loss), "result": result}
+
+    def _add_gradients(
+        self, item: RankBatch, scale: float
+    ) -> tuple[list[tuple[int, Tensor]], DetfitError | None, bool]:
+        """Each image's position and loss, what has ended this rank's part, and whether to try it in smaller passes."""
+        frozen = self._unfrozen_later if self.current_epoch < (self.config.backbone.unfreeze_at or 0) else []
+        image_losses: list[tuple[int, Tensor]] = []
+        begun: list[Batch] = []
+
+        def forward(batch: Batch) -> Tensor:
+            self._activity.enter("forward pass")
+            begun.append(batch)
+            with hidden_from_autograd(frozen):
+                losses = self._image_losses(batch, "train")
+            image_losses.extend(zip(batch.positions, losses.detach(), strict=True))
+            # Dividing by the whole step's images makes the sum over micro-batches and ranks their mean.
+            return losses.sum() * (scale / item.step_images)
+
+        try:
+            # An epoch's short last step comes too seldom to repay its graphs.
+            with self._compiled(item.step_images == self.config.batch_size):
+                self._backward([partial(forward, batch) for batch in self._memory.passes(item, "train")])
+        except Exception as error:
+            if isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error):
+                raise  # the device can do nothing more, not even save
+            if not (begun and is_out_of_memory(error)):
+                return [], as_failure(error, collectives.rank(), self._activity.phase), False
+            return [], self._memory.shrink(begun[-1], "train", self._activity.step), True
+        for parameter in frozen:
+            parameter.grad = None
+        return image_losses, item.failure, False
 
     def _image_losses(self, batch: Batch, scope: str) -> Tensor:
         """(B,), the sum of the model's terms for each image."""
@@ -136,12 +163,27 @@ class DetectionModule(LightningModule):
         return self.config.optim.lr * float(self._schedule(self.global_step, self._total_steps))
 
     def validation_step(self, item: RankBatch, batch_idx: int) -> list[Instances]:  # type: ignore[override]
+        logged = metrics.take()
+        while True:
+            metrics.put_back(logged)
+            found: list[Instances] = []
+            try:
+                for batch in self._memory.passes(item, "val"):
+                    found += self._validate(batch)
+                return found
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            if failure := self._memory.shrink(batch, "val", self.global_step):
+                raise failure
+
+    def _validate(self, batch: Batch) -> list[Instances]:
         # Not compiled: each image has its own padded size here, and `eval` is to give the same numbers.
-        with self._advice.on_failure(item, "val", self.global_step), self._compiled(False):
-            for batch in item.batches if self.config.validates_loss else ():
+        with self._compiled(False):
+            if self.config.validates_loss:
                 with training_mode_without_statistics(self.model):
                     self._image_losses(batch, "val")
-            return detect(self.model, item, self.precision, self.device)
+            return detect(self.model, RankBatch([batch]), self.precision, self.device)
 
     def on_validation_epoch_start(self) -> None:
         if self.model.live_batch_norm:  # each rank has its own, and rank 0's are those that get saved

@@ -1,18 +1,23 @@
 """Lightning's DDP strategy, for ranks that are already running and connected."""
 
 import inspect
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch.nn.parallel import DistributedDataParallel
 
+from detfit.distributed import collectives
 from detfit.distributed.rank import RankContext
 from detfit.lightning.counting import CountingDDP
+from detfit.models.pretrained import read_tensor_file
 from detfit.runs.checkpoints import WeightsOnlyCheckpointIO
+from detfit.training.tracking.disk import RunDisk
 
 
 class ConnectedDDP(CountingDDP):
-    def __init__(self, context: RankContext) -> None:
+    def __init__(self, context: RankContext, disk: RunDisk) -> None:
         # No buffer changes in training, and the broadcast would hang a validation whose shards are uneven.
         options = inspect.signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {
@@ -25,6 +30,15 @@ class ConnectedDDP(CountingDDP):
             gradient_as_bucket_view=True,
             **no_buffer_sync,
         )
+        self._disk = disk
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        if self.is_global_zero:
+            self._disk.write(partial(super().save_checkpoint, checkpoint, filepath, storage_options))
+
+    def load_checkpoint(self, checkpoint_path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
+        """Other ranks need no access to the run folder."""
+        return collectives.broadcast(read_tensor_file(Path(checkpoint_path)) if self.is_global_zero else None)
 
     @property
     def launcher(self) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from detfit.data.batches import RankBatch
-from detfit.errors import DetfitError
+from detfit.errors import BrokenJobError
 from detfit.lightning.memory import MemoryMonitor
 from detfit.messages import logger
 from detfit.training.guards import Guard, Verdict
@@ -29,4 +29,4 @@ class MemoryUseGuard(Guard):
             logger.warning(str(growth))
             self.recorder.add_event(result.step, "growth", process=growth.process, mb_per_minute=growth.mb_per_minute)
         advice = "Free some, or lower data.workers or micro_batch_size."
-        return Verdict(DetfitError(f"{nearly_full} {advice}")) if nearly_full else None
+        return Verdict(BrokenJobError(f"{nearly_full} {advice}", "memory was nearly full")) if nearly_full else None

@@ -33,10 +33,10 @@ def check_settings(config: Config, typed_keys: list[str]) -> None:
     untrained = isinstance(backbone, TimmBackbone) and not (backbone.pretrained or backbone.weights or config.init_from)
     if untrained and has_backbone and backbone.freeze not in ([], [0]):
         logger.warning("The backbone is not pretrained, so its frozen part stays random. Set backbone.freeze=0.")
-    if (group := config.loss_group_size or 0) > config.micro_batch_size:
+    if (group := config.loss_group_size or 0) > config.pass_size:
         logger.warning(
-            f"micro_batch_size={config.micro_batch_size} does not apply to training: loss_group_size={group} images "
-            f"always share a pass. For less memory, start a run with loss_group_size={config.micro_batch_size}."
+            f"micro_batch_size={config.pass_size} does not apply to training: loss_group_size={group} images "
+            f"always share a pass. For less memory, start a run with loss_group_size={config.pass_size}."
         )
     if isinstance(config.logger, MlflowLogger | WeightsAndBiasesLogger) and not find_spec(extra := config.logger.kind):
         raise UserError(f'logger={extra} needs an extra. In detfit\'s checkout: pip install ".[{extra}]"')

@@ -1,8 +1,9 @@
 """Under torchrun or SLURM every rank starts from its own command line. They check that they mean the same job."""
 
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from detfit.config.checking import flatten
@@ -13,18 +14,40 @@ from detfit.distributed import collectives
 from detfit.distributed.activity import Activity
 from detfit.errors import UserError
 from detfit.messages import listing
-from detfit.runs.folder import lock_holder
+from detfit.runs.checkpoints import BEST, CheckpointFolder
+from detfit.runs.folder import locked
+from detfit.runs.mirror import RECORDS
 from detfit.runs.state import TrainResult
+from detfit.storage import atomic_write, writing_to
 from detfit.training.setup.job import Job
 from detfit.training.setup.limits import limited_data
 
-_MAY_DIFFER = ("trainer.devices", "data.workers")
-_FILE_SYSTEM_LAG_SECONDS = 5
+_MAY_DIFFER = ("trainer.devices", "data.workers", "run_dir", "resume", "init_from")  # rank 0 alone uses the paths
 
 
 def require_same_request(request: Request) -> None:
     own = {key: value for key, value in flatten(request.plain()).items() if key not in _MAY_DIFFER}
     _require_same(own, "config", "Start every rank with the same command, from the same folder.")
+
+
+def hand_newest_run_to_rank_0(run_dir: Path, activity: Activity) -> None:
+    """Nodes may each have their own disk, and an elastic job can make another node rank 0 at any restart."""
+    folder, step, own = CheckpointFolder(run_dir), -1, {}
+    with suppress(OSError):  # other ranks need no access
+        step = folder.newest_step()
+    steps = collectives.all_gather(step)
+    if not (holder := steps.index(max(steps))):
+        return
+    with activity.during("set-up: the newest checkpoint", long_call=True):
+        if collectives.rank() == holder:
+            paths = [*(run_dir / name for name in RECORDS), folder.path / BEST, folder.for_step(step)]
+            own = {path.relative_to(run_dir): path.read_bytes() for path in paths if path.exists()}
+        if by_rank := collectives.gather(own):
+            with writing_to(run_dir), locked(run_dir):
+                folder.path.mkdir(exist_ok=True)
+                for name, content in by_rank[holder].items():
+                    with atomic_write(run_dir / name) as file:
+                        file.write(content)
 
 
 def share_job(prepare: Callable[[], Job | TrainResult], activity: Activity) -> Job | TrainResult:
@@ -38,17 +61,6 @@ def share_job(prepare: Callable[[], Job | TrainResult], activity: Activity) -> J
     if not isinstance(job, Job):
         return job
 
-    holder = collectives.broadcast(lock_holder(job.run_dir))
-    deadline = time.monotonic() + _FILE_SYSTEM_LAG_SECONDS
-    while lock_holder(job.run_dir) != holder and time.monotonic() < deadline:
-        activity.enter("set-up: looking for run_dir")
-        time.sleep(0.2)
-    sees = collectives.all_gather(lock_holder(job.run_dir) == holder)
-    if not all(sees):
-        raise UserError(
-            f"Rank {listing(rank for rank, seen in enumerate(sees) if not seen)} cannot see what rank 0 wrote to "
-            f"{job.run_dir}. Put run_dir on a file system that all nodes share."
-        )
     with activity.during("set-up: data", long_call=True):
         if isinstance(prepared, Job):
             job = prepared

@@ -10,11 +10,12 @@ from detfit.data.index import Split
 
 
 def as_dev_run(config: Config) -> Config:
-    """Under `trainer.fast_dev_run`, one short epoch that no logger hears of."""
+    """Under `trainer.fast_dev_run`, one short epoch that no logger or mirror hears of."""
     if not (batches := config.trainer.fast_dev_run):
         return config
     trainer = config.trainer.model_copy(update={"limit_train_batches": batches, "limit_val_batches": batches})
-    return config.model_copy(update={"epochs": 1, "trainer": trainer, "logger": BuiltinLogger(kind="none")})
+    unheard = {"logger": BuiltinLogger(kind="none"), "save": config.save.model_copy(update={"mirror": None})}
+    return config.model_copy(update={"epochs": 1, "trainer": trainer} | unheard)
 
 
 def limited_data(dataset: Dataset, config: Config) -> Dataset:

@@ -13,7 +13,7 @@ from detfit.data.intake import announce, load_dataset
 from detfit.data.plan import Sharding, Timeline, images_per_epoch, repeats_for, steps_per_epoch
 from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
-from detfit.errors import UserError
+from detfit.errors import UserError, first_line
 from detfit.messages import logger
 from detfit.models import build
 from detfit.models.build import InitialWeights, ModelSpec
@@ -22,9 +22,11 @@ from detfit.models.pretrained import read_tensor_file, state_dict_in
 from detfit.planning.plan import Plan, follows_size, make_plan
 from detfit.runs.checkpoints import Checkpoint, is_detfit
 from detfit.runs.folder import locked, new_folder, write_config
+from detfit.runs.mirror import Mirror, local_copy
 from detfit.runs.records import SYSTEM, append_rows
-from detfit.runs.resume import StartingPoint, find_start, restore_folder
+from detfit.runs.resume import StartingPoint, find_start, require_mirror_behind, restore_folder
 from detfit.runs.state import RunState, TrainResult
+from detfit.storage import writing_to
 from detfit.training.optim.freezing import frozen_parameters
 from detfit.training.optim.optimizer import try_optimizer
 from detfit.training.optim.schedule import try_schedule
@@ -41,13 +43,18 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
     if config.trainer.fast_dev_run and config.resume not in (None, "auto"):
         raise UserError("trainer.fast_dev_run starts a run of its own. To try a resume, add stop_at_step in its place.")
     # A trial must not take the folder in which the real run is to start.
-    start = StartingPoint(None) if config.trainer.fast_dev_run else find_start(config.resume, run_dir, held)
+    start = StartingPoint(None)
+    if not config.trainer.fast_dev_run:
+        with writing_to(run_dir or Path(config.resume or "runs")):
+            start = find_start(config.resume, run_dir, config.save.mirror, held)
     checkpoint = start.checkpoint
     if checkpoint is not None:
         config = inherit(request, checkpoint.config, checkpoint.typed_keys, "train")
         refuse_changed_recipe(checkpoint, config)
         if result := _already_done(start, checkpoint, config):
             return result
+    if config.save.mirror and not config.trainer.fast_dev_run:
+        require_mirror_behind(config.save.mirror, checkpoint)
     if topology.gpus:
         require_working_driver()
 
@@ -91,9 +98,11 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
     typed_keys = typed_so_far(request, checkpoint.typed_keys if checkpoint else [])
     step, path = (checkpoint.step, checkpoint.path) if checkpoint else (0, None)
     job = Job(config, typed_keys, dataset, fingerprint, spec, timeline, model.state_dict(), state, step, path)
-    restore_folder(start, folder, config.save.keep)
-    write_config(folder, config)
-    _announce_start(job, topology, checkpoint)
+    changed = [str(change) for change in changes(checkpoint.config, config, Kind.OPERATIONAL)] if checkpoint else []
+    with writing_to(folder):
+        restore_folder(start, folder, config.save.keep)
+        write_config(folder, config)
+        announce_start(job, topology, changed)
     return job
 
 
@@ -103,7 +112,7 @@ def plan_run(request: Request, dataset: Dataset, network: dict[str, Any] | None,
     if "size" in request.typed_keys and not follows_size(request.auto_keys):
         raise UserError("size has no effect on this recipe. Remove it, or use +experiment=coco_seg or coco_det.")
     dataset.require_trainable(masks=False)
-    initial = read_tensor_file(Path(config.init_from)) if config.init_from else None
+    initial = read_tensor_file(local_copy(config.init_from)) if config.init_from else None
     earlier = Checkpoint.parse(initial, Path(str(config.init_from))).config if is_detfit(initial) else None
     default = build.resize_for(config, ModelSpec([], [], 0, network=network))
     return make_plan(config, request.auto_keys, dataset, default, on_gpu, earlier)
@@ -112,7 +121,7 @@ def plan_run(request: Request, dataset: Dataset, network: dict[str, Any] | None,
 def initial_weights(config: Config, spec: ModelSpec) -> InitialWeights | None:
     if config.init_from is None:
         return None
-    path, label = Path(config.init_from), f"init_from={config.init_from}"
+    path, label = local_copy(config.init_from), f"init_from={config.init_from}"
     content = read_tensor_file(path)
     if is_detfit(content):
         checkpoint = Checkpoint.parse(content, path)
@@ -135,16 +144,26 @@ def _already_done(start: StartingPoint, checkpoint: Checkpoint, config: Config) 
     else:
         return None
     if start.folder is not None:
-        restore_folder(start, start.folder, config.save.keep)
+        with writing_to(start.folder):
+            restore_folder(start, start.folder, config.save.keep)
+        if config.save.mirror:  # the run may have ended during an outage
+            _bring_up(Mirror(config.save.mirror), start.folder, checkpoint)
     return result
 
 
-def _announce_start(job: Job, topology: Topology, checkpoint: Checkpoint | None) -> None:
+def _bring_up(mirror: Mirror, folder: Path, checkpoint: Checkpoint) -> None:
+    try:
+        if mirror.position() != checkpoint.position:
+            mirror.upload(folder, checkpoint.position)
+    except Exception as error:
+        logger.warning(f"The mirror {mirror.url} is not updated: {first_line(error)}")
+
+
+def announce_start(job: Job, topology: Topology, changed: list[str]) -> None:
     config, precision = job.config, resolve_precision(job.config, bool(topology.gpus))
-    changed = [str(change) for change in changes(checkpoint.config, config, Kind.OPERATIONAL)] if checkpoint else []
-    if checkpoint is not None:
+    if job.checkpoint is not None:
         logger.info(
-            f"Resuming {checkpoint.path} at step {checkpoint.step}." + "".join(f"\n  changed {c}" for c in changed)
+            f"Resuming {job.checkpoint} at step {job.first_step}." + "".join(f"\n  changed {c}" for c in changed)
         )
     train = job.dataset.splits["train"]
     images = min(config.batch_size, sum(images_per_epoch(train, repeats_for(train, config))))

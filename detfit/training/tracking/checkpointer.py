@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -13,16 +14,16 @@ from detfit.data.plan import Timeline
 from detfit.distributed import collectives
 from detfit.distributed.activity import Activity
 from detfit.evaluation.result import Evaluation
-from detfit.lightning.saving import cannot_save
 from detfit.report.findings import findings
 from detfit.report.page import never_fatal, write_page
-from detfit.runs.checkpoints import CheckpointFolder
+from detfit.runs.checkpoints import LAST, CheckpointFolder
 from detfit.runs.folder import FINDINGS, how_to_resume
 from detfit.runs.records import SYSTEM, read_rows, sampled_metrics
-from detfit.runs.state import RunState
+from detfit.runs.state import Position, RunState
 from detfit.storage import write_json
 from detfit.training.step import StepResult
 from detfit.training.tracking.recorder import Recorder
+from detfit.training.tracking.uploader import Uploader
 
 _CHARTED_STEPS = 3000  # a point of a curve is then the mean of about ten
 
@@ -36,6 +37,8 @@ class Checkpointer(Callback):
     dataset: Dataset
     recorder: Recorder
     activity: Activity
+    saved: Position  # of the last checkpoint, or of the start
+    uploader: Uploader | None  # on rank 0
     _saved_at: float = field(default_factory=time.monotonic)
 
     def is_overdue(self) -> bool:
@@ -47,31 +50,42 @@ class Checkpointer(Callback):
         every = self.settings.every_steps
         return "save" in result.flags or (every is not None and result.step % every == 0)
 
-    def save(self, trainer: Trainer) -> None:
+    def save(self, trainer: Trainer, with_report: bool = True) -> None:
         step, folder = trainer.global_step, CheckpointFolder(self.recorder.run_dir)
+        position = self.state.position(step)
         self.recorder.flush(sync=True)
         with self.activity.during("saving", writing=True):
             trainer.save_checkpoint(path := folder.for_step(step))
         if trainer.is_global_zero:
             with self.activity.during("saving", long_call=True):
-                try:
-                    folder.publish(path, self.state.best_step == step, self.settings.keep)
-                except OSError as error:
-                    raise cannot_save(folder.path, error) from error
-                seconds = {phase: round(total, 3) for phase, total in self.activity.seconds.items()}
-                self.recorder.add_event(step, "time", seconds=seconds)
-                self._write_report(step)
+                is_best = self.state.best_step == step
+                self.recorder.disk.write(partial(folder.publish, path, is_best, self.settings.keep))
+                if with_report:
+                    seconds = {phase: round(total, 3) for phase, total in self.activity.seconds.items()}
+                    self.recorder.add_event(step, "time", seconds=seconds)
+                    self._write_report(step)
+        if self.uploader:
+            self.uploader.add(position)
         collectives.barrier()  # no rank may end the job while rank 0 is writing
-        self._saved_at = time.monotonic()
+        self.saved, self._saved_at = position, time.monotonic()
+
+    def finish(self) -> None:
+        if self.uploader:
+            self.uploader.finish()
+
+    def on_train_start(self, *_: Any) -> None:
+        if self.uploader and self.saved.step:  # the last start may have ended before the mirror had it all
+            self.uploader.add(self.saved)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["detfit"] = self.description | {"state": asdict(self.state)}
 
-    def where_to_resume(self, step: int, just_saved: bool) -> str:
-        if just_saved:
+    def where_to_resume(self, step: int) -> str:
+        if not self.saved.step:
+            return "No checkpoint had been saved."
+        if self.saved.step == step:
             return how_to_resume(self.recorder.run_dir, step)
-        saved = CheckpointFolder(self.recorder.run_dir).files()
-        return f"The last checkpoint is {saved[0]}." if saved else "No checkpoint had been saved."
+        return f"The last checkpoint is {CheckpointFolder(self.recorder.run_dir).path / LAST}."
 
     def keep_findings(self, evaluation: Evaluation, step: int) -> None:
         with self.activity.during("saving", long_call=True), never_fatal():

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 import uuid
 from collections.abc import Callable, Mapping
@@ -67,7 +68,8 @@ def _mlflow_logger(settings: MlflowLogger, config: Config, run_dir: Path) -> Log
         logger.log_hyperparams(flatten(config.plain()))
         return str(logger.run_id)
 
-    return _Mlflow(settings.experiment, tracking_uri=uri, run_id=_remembered(run_dir / "mlflow.id", start))
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # its own take minutes, and `LoggerFeed` retries
+    return _Mlflow(settings.experiment, uri, _remembered(run_dir / "mlflow.id", start))
 
 
 def _wandb_logger(settings: WeightsAndBiasesLogger, config: Config, run_dir: Path) -> Logger:
@@ -84,6 +86,21 @@ def _remembered(file: Path, new_id: Callable[[], str]) -> str:
 
 
 class _Mlflow(MLFlowLogger):
+    """For a run that exists. Lightning's would ask the server about it, so a resume would depend on the server."""
+
+    def __init__(self, experiment: str, uri: str, run_id: str) -> None:
+        from mlflow import MlflowClient
+
+        super().__init__(experiment, tracking_uri=uri, run_id=run_id)
+        self._client = MlflowClient(uri)
+
+    @property
+    def experiment(self) -> Any:
+        return self._client
+
+    def finalize(self, status: str = "success") -> None:
+        self._client.set_terminated(self.run_id, "FAILED" if status == "failed" else "FINISHED")
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """MLflow refuses most punctuation, and keys that look like paths to somewhere else."""
         named = {re.sub(r"[^\w /-]|/(?=/|$)|^/", "_", name)[:250]: value for name, value in metrics.items()}

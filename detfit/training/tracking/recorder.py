@@ -1,17 +1,19 @@
 """Writes metrics.jsonl, and sends the same rows to the logger: one row for each step, and one as an epoch closes."""
 
 import math
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger
 
 from detfit.distributed import collectives, metrics
+from detfit.distributed.activity import Activity
 from detfit.runs.records import METRICS, SYSTEM, Record, append_rows, metrics_from
 from detfit.training.step import StepResult
-from detfit.training.tracking.loggers import save_logger
+from detfit.training.tracking.disk import RunDisk
+from detfit.training.tracking.feed import LoggerFeed
 
 _FLUSH_EVERY_STEPS = 10
 
@@ -19,11 +21,10 @@ _FLUSH_EVERY_STEPS = 10
 class Recorder:
     """Rows wait on their ranks and are merged every few steps, so a step needs no gather. All ranks call this."""
 
-    def __init__(self, run_dir: Path, logger: Logger, first_step: int) -> None:
-        self.run_dir, self.logger = run_dir, logger
+    def __init__(self, disk: RunDisk, logger: Logger, first_step: int, activity: Activity) -> None:
+        self.disk, self.run_dir, self.logger = disk, disk.run_dir, logger
         self._waiting: list[tuple[Record, list[metrics.Entry]]] = []
-        if first_step and isinstance(logger, TensorBoardLogger):  # it hides what it had from this step on
-            self._send(metrics_from(run_dir, first_step))
+        self._feed = None if collectives.rank() else LoggerFeed(logger, disk.run_dir, first_step, activity)
 
     def add_step(self, trainer: Trainer, result: StepResult) -> None:
         row = {"step": result.step, "epoch": trainer.current_epoch, "train/lr": result.lr}
@@ -36,7 +37,7 @@ class Recorder:
     def add_event(self, step: int, event: str, **details: Any) -> None:
         """Add to system.jsonl, which holds what depends on the machine and so stays out of metrics.jsonl."""
         if collectives.rank() == 0:
-            append_rows(self.run_dir / SYSTEM, [{"event": event, "step": step, **details}])
+            self.disk.write(partial(append_rows, self.run_dir / SYSTEM, [{"event": event, "step": step, **details}]))
 
     def add_validation(self, step: int, epoch: int, validated: dict[str, float]) -> dict[str, float]:
         """Also for the end of an epoch without one. Returns `validated` and what was logged since the last step."""
@@ -55,18 +56,19 @@ class Recorder:
     def flush(self, sync: bool = False) -> None:
         """`sync` is for before a checkpoint, which must not reach the disk ahead of its rows."""
         by_rank = collectives.gather(metrics.to_host([entries for _, entries in self._waiting]))
-        if collectives.rank() == 0:
+        if self._feed:
             merged = [row | metrics.merge(entries) for (row, _), *entries in zip(self._waiting, *by_rank, strict=True)]
             rows = [{key: value for key, value in row.items() if math.isfinite(value)} for row in merged]
-            append_rows(self.run_dir / METRICS, rows, sync)
-            self._send(rows)
+            self.disk.write(partial(append_rows, self.run_dir / METRICS, rows, sync))
+            self._feed.send(rows)
             if sync:
-                save_logger(self.logger)
+                self._feed.save()
         self._waiting.clear()
 
-    def _send(self, rows: list[Record]) -> None:
-        for row in rows:
-            self.logger.log_metrics({key: value for key, value in row.items() if key != "step"}, row["step"])
+    def finish(self) -> None:
+        self.flush()
+        if self._feed:
+            self._feed.finish()
 
 
 def show_to_callbacks(trainer: Trainer, values: dict[str, float]) -> None:

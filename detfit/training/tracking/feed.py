@@ -1,0 +1,72 @@
+"""Calling the logger from another thread, so that a server that is down holds nothing up."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
+from detfit import messages
+from detfit.distributed.activity import Activity
+from detfit.runs.background import Background
+from detfit.runs.records import Record, metrics_from
+from detfit.training.tracking.loggers import save_logger
+
+UNSENT = ".unsent"  # the first step whose row the logger may lack
+_SECONDS_FOR_A_ROW, _SECONDS_TO_CLOSE = 5, 120
+
+
+class LoggerFeed:
+    """On rank 0. It redirects the logger's own methods, so Lightning and callbacks still have the real logger."""
+
+    def __init__(self, logger: Logger, run_dir: Path, first_step: int, activity: Activity) -> None:
+        self._logger, self._note, self._activity = logger, run_dir / UNSENT, activity
+        self._background = Background("The logger")
+        self._log, self._finalize, self._given_up = logger.log_metrics, logger.finalize, False
+        self._unsent: deque[int] = deque()
+        vars(logger).update({name: partial(self._later, getattr(logger, name)) for name in ("log_metrics", "save")})
+        vars(logger).update(finalize=self._close)
+
+        since = [first_step] * isinstance(logger, TensorBoardLogger)  # it hides what it had from that step on
+        with suppress(OSError, ValueError):
+            since.append(int(self._note.read_text()))
+        if first_step and since:
+            self.send(metrics_from(run_dir, min(since)))
+
+    def send(self, rows: list[Record]) -> None:
+        for row in rows:
+            self._unsent.append(row["step"])
+            self._background.add(partial(self._deliver, row))
+
+    def save(self) -> None:
+        self._later(save_logger, self._logger)
+        self._note_unsent()
+
+    def finish(self) -> None:
+        if not self._given_up and not self._background.wait(_SECONDS_FOR_A_ROW, self._activity):
+            self._given_up = True
+            messages.logger.warning("The logger lacks the last rows. metrics.jsonl has them, and a resume sends them.")
+        self._note_unsent()
+
+    def _later(self, call: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        self._background.add(partial(call, *arguments, **options))
+
+    def _deliver(self, row: Record) -> None:
+        self._log({key: value for key, value in row.items() if key != "step"}, row["step"])
+        self._unsent.popleft()
+
+    def _note_unsent(self) -> None:
+        with suppress(OSError):
+            try:
+                self._note.write_text(str(self._unsent[0]))
+            except IndexError:
+                self._note.unlink()
+
+    def _close(self, status: str) -> None:
+        self.finish()
+        if not self._given_up:
+            self._later(self._finalize, status)
+            self._background.wait(_SECONDS_TO_CLOSE, self._activity)
