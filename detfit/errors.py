@@ -8,7 +8,7 @@ from collections.abc import Sequence
 _URL_SECRET = re.compile(
     r"(://[^\s/:@]*:|://(?=[^\s/:@]{20,}@))\S+(?=@)|([?&][\w-]*(?:password|pwd|secret|token|key|sig\w*)=)[^\s&]+", re.I
 )
-_OUT_OF_MEMORY = re.compile("can't allocate|out of memory|bad_alloc|STATUS_ALLOC_FAILED")
+_OUT_OF_MEMORY = re.compile("can't allocate|out of memory|OutOfMemoryError|bad_alloc|STATUS_ALLOC_FAILED")
 
 
 class DetfitError(Exception):
@@ -58,10 +58,9 @@ def without_secrets(text: str) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it only on a GPU, and its libraries have none."""
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
-    )
+    """By its words: torch has a class for it only on a GPU, and its libraries have none."""
+    is_native = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(repr(error))
+    return isinstance(error, MemoryError) or bool(is_native)
 
 
 def first_line(error: BaseException) -> str:

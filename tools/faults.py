@@ -216,8 +216,6 @@ class SlowScoring(Callback):
     """Makes rank 0 compute for `seconds` while the others wait for the score."""
 
     def __init__(self, seconds: float) -> None:
-        from detfit.inference import validation
-
         score = validation.score
 
         def slow_score(*arguments: Any) -> Any:

@@ -49,7 +49,8 @@ class Background:
             call()
         except Exception as error:
             if not self._failing:
-                logger.warning(f"{self._name} fails: {first_line(error)}. Training goes on, and it is tried again.")
+                cause = first_line(error.__cause__ or error).rstrip(".")
+                logger.warning(f"{self._name} fails: {cause}. Training goes on, and it is tried again.")
             self._failing = True
             return False
         if self._failing:

@@ -1,5 +1,6 @@
 """Calling the logger from another thread, so that a server that is down holds nothing up."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,6 +28,7 @@ class LoggerFeed:
         self._background = Background("The logger")
         self._log, self._finalize, self._given_up = logger.log_metrics, logger.finalize, False
         self._unsent: deque[int] = deque()
+        threading.excepthook = partial(_unless_from_tensorboard, threading.excepthook)
         vars(logger).update({name: partial(self._later, getattr(logger, name)) for name in ("log_metrics", "save")})
         vars(logger).update(finalize=self._close)
 
@@ -70,3 +72,9 @@ class LoggerFeed:
         if not self._given_up:
             self._later(self._finalize, status)
             self._background.wait(_SECONDS_TO_CLOSE, self._activity)
+
+
+def _unless_from_tensorboard(report: Callable[[Any], object], failure: threading.ExceptHookArgs) -> None:
+    """Its writer's thread dies of a full disk with a traceback. The next call raises that too, and gets a warning."""
+    if not type(failure.thread).__module__.startswith("tensorboard."):
+        report(failure)
