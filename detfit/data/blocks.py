@@ -42,7 +42,7 @@ def read_window(
         return _window(archive, declared, box, size)
 
 
-def _archive_of(path: Path, declared: Size, apply_exif: bool, scaling: Scaling) -> Path:
+def _archive_of(path: Path, declared: Size, apply_exif: bool, scaling: Scaling = AS_VIEWED) -> Path:
     try:
         status = path.stat()
     except OSError as error:

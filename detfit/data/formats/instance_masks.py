@@ -87,7 +87,8 @@ def _image(name: str, subfolder: str, masks: list[tuple[str, str]], root: Path, 
         objects = list(_objects(values))
         shapes += [Shape(f"value {value} of {file}", label, rle=rle) for value, rle in objects]
         # The values of a smoothed edge are each a thin line, or specks.
-        if len(objects) > _MANY_VALUES and np.median([np.median(r.counts[1::2]) for _, r in objects]) < _THIN_PIXELS:
+        runs = [np.median(np.asarray(rle.counts)[1::2]) for _, rle in objects]
+        if len(runs) > _MANY_VALUES and np.median(runs) < _THIN_PIXELS:
             problems.add("smoothed_mask", file)
     return Labelled(name, shapes, *size, subfolder=subfolder, source=f"{subfolder}/{name}".lstrip("/"))
 
