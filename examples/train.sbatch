@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # sbatch examples/train.sbatch DATASET RUN_DIR
-# The same script serves every restart, on any number of nodes. RUN_DIR must be on a shared file system.
+# The same script serves every restart, on any number of nodes. Put RUN_DIR on a shared file system, or add save.mirror.
 #SBATCH --job-name=detfit
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4

@@ -7,7 +7,14 @@ from pathlib import Path
 from benchmarks import annotations, feeding, growth, strategy, training, validation
 from benchmarks.measuring import Options
 
-WITH_DATASET = (training.throughput, training.ranks, training.time_to_ap, training.best_ap, feeding.loading)
+WITH_DATASET = (
+    training.throughput,
+    training.ranks,
+    training.mirroring,
+    training.time_to_ap,
+    training.best_ap,
+    feeding.loading,
+)
 GENERATED = (
     feeding.operations,
     validation.validation,
@@ -32,6 +39,7 @@ def main() -> None:
     parser.add_argument(
         "--stock", type=float, nargs=2, metavar=("AP", "SECONDS"), help="for time_to_ap: an earlier stock run's result"
     )
+    parser.add_argument("--mirror", help="for mirroring: a URL to write under, in place of a temporary folder")
     arguments = vars(parser.parse_args())
     names = arguments.pop("measures") or list(MEASURES)
     if unknown := [name for name in names if name not in MEASURES]:

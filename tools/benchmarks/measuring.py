@@ -20,6 +20,7 @@ class Options:
     devices: int
     repeats: int
     stock: list[float] | None
+    mirror: str | None
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))

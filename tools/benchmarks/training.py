@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -75,6 +76,17 @@ def ranks(options: Options) -> Iterator[str]:
     yield f"two separate runs do {2 * one['seconds'] / apart['seconds']:.2f} times the work of one"
     yield f"percent of a two-rank step in the guards: {at_most(100 * two['guard_seconds'] / two['seconds'], 2)}"
     yield f"an exact two-rank step takes {exact['seconds'] / two['seconds']:.2f} times as long"
+
+
+def mirroring(options: Options) -> Iterator[str]:
+    """What save.mirror adds to a short run that saves every ten epochs, the last upload included."""
+    train = partial(_detfit, options, SHORT_RUN, "epochs=30", "val.every_epochs=10")
+
+    def mirrored() -> Figures:
+        return train(f"save.mirror='{options.mirror or options.scratch}/{uuid.uuid4().hex}'")
+
+    plain, copied = (side["wall_seconds"] for side in in_turns(options.repeats, train, mirrored))
+    yield f"seconds {plain:.1f}, with the mirror {copied:.1f}: percent added {at_most(100 * (copied / plain - 1), 2)}"
 
 
 def time_to_ap(options: Options) -> Iterator[str]:
