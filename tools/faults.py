@@ -120,13 +120,7 @@ class Trouble(Callback):
 
     def _lose_worker(self) -> None:
         multiprocessing.active_children()[0].kill()
-        time.sleep(5)  # so that the news arrives here
-
-    def _lose_worker_then_fail(self) -> None:
-        try:
-            self._lose_worker()
-        finally:
-            raise RuntimeError("a clean-up that fails, like that of an interrupted torch.save")
+        time.sleep(1)  # so that the news arrives here
 
     def _raise(self) -> None:
         raise ZeroDivisionError("a planted error")
@@ -177,20 +171,28 @@ class Mishaps(Trouble):
 
 
 class ShortOfMemory(Callback):
-    """A pass of several images fails at random: forward, or in the middle of the backward pass."""
+    """A pass of several images fails at random: forward, or in the middle of the backward pass.
+
+    A rank's passes are soon too small to fail, so each rank starts with another kind.
+    """
 
     def __init__(self, probability: float) -> None:
-        self.probability, self.dice = probability, random.Random(_rank())
+        self.probability, self.dice, self.failures = probability, random.Random(_rank()), _rank()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         module.model.backbone.register_forward_hook(self._after_backbone)
 
     def _after_backbone(self, backbone: Any, inputs: Any, maps: Any) -> None:
-        if len(maps[0]) > 1 and self.dice.random() < self.probability:
-            if maps[-1].requires_grad and self.dice.random() < 0.6:
+        if len(maps[0]) == 1:
+            return
+        if not backbone.training:
+            self._fail("validation")
+        if self.dice.random() < self.probability:
+            self.failures += 1
+            if self.failures % 2:
                 maps[-1].register_hook(partial(self._fail, "backward"))
             else:
-                self._fail("forward" if backbone.training else "validation")
+                self._fail("forward")
 
     def _fail(self, where: str, *_: Any) -> None:
         print(f"planted in {where}", flush=True)

@@ -44,7 +44,7 @@ def test_defaults_live_in_the_yaml_alone():
         ("data.root=s3://bucket/set", "data.root=s3://bucket/set is a URL"),
         ("data.sources=[{root:'gs://b'}]", "data.sources.0.root=gs://b is a URL"),
         ("data.val.images=https://me:hunter2@host/a", "data.val.images=https://me:***@host/a is a URL"),
-        ("resume=s3://bucket/run", "resume=s3://bucket/run is a URL"),
+        ("run_dir=s3://bucket/run", "run_dir=s3://bucket/run is a URL"),
         ("trainer.max_time=12:00:00", "trainer.max_time=12:00:00 is no duration. Write DD:HH:MM:SS"),
         ("trainer.max_time={hours:0}", "null for no limit"),
         ("lr=0.1", "Did you mean optim.lr?"),

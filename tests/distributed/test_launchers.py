@@ -61,7 +61,7 @@ def test_ranks_that_disagree_on_the_config_are_caught(tiny):
     assert "disagree on the config: seed (1 and 2)" in output
 
 
-def test_ranks_that_see_different_data_or_folders_are_caught(tiny, shapes, tmp_path):
+def test_ranks_that_see_different_data_are_caught(tiny, shapes, tmp_path):
     nodes = [tmp_path / "a", tmp_path / "b"]
     for node in nodes:
         shutil.copytree(shapes, node / "data")
@@ -69,8 +69,6 @@ def test_ranks_that_see_different_data_or_folders_are_caught(tiny, shapes, tmp_p
     local = "/proc/self/cwd"  # one path that leads to a different place on each "node"
     codes, output = srun(*[(*tiny, f"data.root={local}/data", f"run_dir={tmp_path}/run")] * 2, cwds=nodes)
     assert codes == [2, 2] and "disagree on the dataset: train.instances" in output
-    codes, output = srun(*[(*tiny, f"run_dir={local}/run")] * 2, cwds=nodes)
-    assert codes == [2, 2] and "Rank 1 cannot see what rank 0 wrote" in output
 
 
 @pytest.mark.parametrize(

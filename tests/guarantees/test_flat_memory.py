@@ -53,7 +53,7 @@ def test_near_the_limit_the_run_is_saved_and_stopped(long_run, tmp_path):
 
 def test_out_of_memory_names_the_step_the_images_and_the_remedy(tiny, tmp_path):
     trouble = fault("Trouble", what="exhaust_memory", where="step", rank=0, nth=3)
-    output = run(*tiny, *trouble, "save.every_steps=1", "run_dir=run", expect=1).output
+    output = run(*tiny, *trouble, "micro_batch_size=4", "run_dir=run", expect=1).output
     assert re.search(r"out of memory at step 3, on the train images (train/train_\d+\.png(, |\.)){4}", output)
-    assert f"resume={tmp_path / 'run'} micro_batch_size=2" in output
+    assert all(said in output for said in ("micro_batch_size=2", "Saved at step 2", f"resume={tmp_path / 'run'}"))
     assert "Traceback" not in output

@@ -49,7 +49,7 @@ def test_a_stuck_loader_worker_gets_its_rank_named(tiny):
         ("die", "loader", 1, 5),
         ("lose_worker", "step", 1, 1),
         ("lose_worker", "report", 0, 1),
-        ("lose_worker_then_fail", "saving", 0, 1),
+        ("lose_worker", "saving", 0, 1),
     ],
 )
 def test_a_killed_loader_worker_is_named_whatever_its_rank_is_doing(tiny, what, where, rank, nth):

@@ -44,7 +44,7 @@ def test_a_resume_on_more_ranks_agrees_to_rounding_and_reads_no_skipped_image(ti
     weights, expected = (checkpoint(tmp_path / name)["state_dict"] for name in ("run", "unbroken"))
     assert distance(weights, expected) < 1e-3 * distance(initial_weights(), expected)
     assert (
-        "micro_batch_size: 4 -> 1"
+        "micro_batch_size: auto -> 1"
         in [row for row in rows(tmp_path / "run", "system.jsonl") if row["event"] == "start"][1]["changes"]
     )
 

@@ -72,7 +72,7 @@ def test_the_broadcast_before_each_step_is_still_the_one_that_is_switched_off():
     [
         (lambda: DDPStrategy(gradient_as_bucket_view=True), 1),  # once this is 0, `private.wrap` can go
         (lambda: SafeDDP(gradient_as_bucket_view=True), 0),
-        (lambda: ConnectedDDP(RankContext(Topology(1, 1, 1, (3,)), 0, 0, 0)), 0),
+        (lambda: ConnectedDDP(RankContext(Topology(1, 1, 1, (3,)), 0, 0, 0), Mock()), 0),
     ],
 )
 def test_ddp_is_built_on_the_current_stream_with_its_options_and_hooks(monkeypatch, make, side_streams):

@@ -118,7 +118,8 @@ def test_a_newer_format_is_refused(stopped):
 
 
 def test_a_full_disk_does_not_cost_the_previous_checkpoint(stopped):
-    output = run("train", "resume=run", *fault("Trouble", what="fill_disk", where="saving", rank=0), expect=1).output
+    trouble = fault("Trouble", what="fill_disk", where="saving", rank=0)
+    output = run("train", "resume=run", "guards.outage_seconds=0.3", *trouble, expect=1).output
     assert "Earlier checkpoints are intact" in output and "Traceback" not in output
     assert checkpoint(stopped)["global_step"] == 6
     assert list(stopped.glob("checkpoints/.*")) == []

@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,7 @@ def with_nobody_reading(arguments):
     os.close(reading)
     for descriptor in (1, 2):
         os.dup2(writing, descriptor)
+    sys.stdout = os.fdopen(writing, "w")  # the old one takes itself for a file
     cli.main(arguments)
 
 
