@@ -91,6 +91,10 @@ def _run(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_se
         raise
     except Exception as error:
         failure = as_failure(error, context.rank, context.activity.phase)
+        if isinstance(error, RuntimeError) and "gloo" in str(error) and "by peer" in str(error):
+            failure = DetfitError(
+                f"Rank {context.rank} lost a rank that was killed or crashed. Its node's log says why."
+            )
         first = claim_failure(store, failure)
         if first or (first is None and "Connection" not in str(error)):
             raise failure from None

@@ -15,7 +15,7 @@ def shrinks():
     return [row for row in rows(RUN, "system.jsonl") if row["event"] == "out_of_memory"]
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.variant)])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.variant)])
 def test_failures_at_random_on_single_ranks_change_nothing_but_the_rounding(tiny, ranks):
     command = (*tiny, "batch_size=14", "epochs=5", "val.every_epochs=5", "optim=sgd")
     run(*command, "run_dir=unbroken")

@@ -74,6 +74,7 @@ def test_nodes_need_no_common_disk_and_any_of_them_may_have_the_newest_checkpoin
 def test_an_elastic_job_shrinks_and_grows(exact, tmp_path, monkeypatch):
     recipe = (*exact, "epochs=60", "val.every_epochs=20", "save.every_steps=5", "resume=auto", "run_dir=run")
     run(*recipe)
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # docs/recovery.md says why
     meeting = ["--nnodes=1:4", "--nproc-per-node=1", "--max-restarts=9", "--rdzv-backend=c10d", "--rdzv-id=job"]
     meeting += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1", "--monitor-interval=0.1"]
 
@@ -97,7 +98,8 @@ def test_an_elastic_job_shrinks_and_grows(exact, tmp_path, monkeypatch):
         staying.wait_until(lambda: saved_on(1))
         returning = agent("b")
         outcomes = [each.wait() for each in (staying, returning)]
-    assert [outcome.code for outcome in outcomes] == [0, 0], outcomes
+    assert [outcome.code for outcome in outcomes] == [0, 0], "\n\n".join(outcome.output for outcome in outcomes)
+    assert "gloo" not in outcomes[0].output
     last = max((tmp_path / name / "run" for name in "ab"), key=lambda folder: len(rows(folder)))
     assert events("start", last)[-1]["ranks"] == 2 and events("start", last)[-1]["step"] > 0
     assert differences(last, tmp_path / "run") == []
