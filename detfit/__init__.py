@@ -6,6 +6,8 @@ What this module exports is the Python API. The names load on first use, which k
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from detfit.garbage import collector_paused
+
 if TYPE_CHECKING:
     from detfit.api import evaluate, load, train
     from detfit.distributed.metrics import log
@@ -40,5 +42,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for module, names in _EXPORTS.items():
         if name in names:
-            return getattr(importlib.import_module(f"detfit.{module}"), name)
+            with collector_paused():
+                return getattr(importlib.import_module(f"detfit.{module}"), name)
     raise AttributeError(f"module 'detfit' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """The command line. torch is imported only once there is work to do, so that --help and --cfg answer at once."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -17,6 +18,7 @@ from detfit.config.commands import COMMANDS, request_for
 from detfit.config.compose import GROUPS, group_options
 from detfit.distributed.signals import stop_signals
 from detfit.errors import DetfitError, StoppedError, UserError
+from detfit.garbage import collector_paused
 from detfit.messages import exit_now, outlive_the_reader, printable
 
 
@@ -47,7 +49,9 @@ def _run(options: argparse.Namespace) -> None:
         print(yaml.safe_dump(request.plain(), sort_keys=False, allow_unicode=True), end="")
         return
     command = COMMANDS[options.command]
-    module = importlib.import_module(f"detfit.commands.{'sweep' if options.multirun else command.module}")
+    with collector_paused():
+        module = importlib.import_module(f"detfit.commands.{'sweep' if options.multirun else command.module}")
+        gc.freeze()  # modules last as long as this process
     if command.has_ranks:
         outlive_the_reader()
         importlib.import_module("detfit.distributed.launch").allow_fork()

@@ -7,6 +7,7 @@ import torch
 from filelock import FileLock
 
 from detfit.data.demo import write_shapes
+from detfit.garbage import collector_paused
 from harness import TINY, Command, run
 
 torch.set_num_threads(1)
@@ -37,8 +38,12 @@ def pytest_runtest_setup(item):
         pytest.skip("a variant")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection walks through all that torch has imported
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with collector_paused():
+        result = yield
+        gc.freeze()  # or each collection walks through all that torch has imported
+    return result
 
 
 @pytest.fixture(scope="session", autouse=True)

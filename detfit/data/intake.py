@@ -1,8 +1,6 @@
 """The one way in for `train`, `eval` and `check`: recognise, read, locate, repair, and merge classes by name."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -35,6 +33,7 @@ from detfit.data.problems import Problems
 from detfit.data.repair import repair_objects
 from detfit.data.scaling import Scaling
 from detfit.errors import UserError
+from detfit.garbage import collector_paused
 from detfit.messages import logger
 
 _SUSPICIOUS_CROWD_SHARE = 0.05  # COCO's own is 0.012
@@ -56,7 +55,7 @@ def load_dataset(config: Data, with_validation: bool = True) -> Dataset:
 def load_annotations(path: Path, config: Data) -> Dataset:
     """One COCO file without its images, as the split `val`."""
     problems = Problems()
-    with _collector_paused():
+    with collector_paused():
         draft = coco.read(path, problems)
         indexed = _repaired(draft, *images_as_declared(draft), config, problems)
     return _merge([_ReadSource(SourceInfo(path.stem, path.parent, 1.0, ()), {"val": indexed})], config, problems, False)
@@ -126,7 +125,7 @@ def _read_files(root: Path, source: Source, config: Data, problems: Problems) ->
     skipped_before, parts = problems.skipped_images, {}
     layout = find_layout(source, tree, problems)
     for name, files in layout.items():
-        with _collector_paused():
+        with collector_paused():
             indexed = _read_split(files, name, list(layout), tree, config)
         problems.extend(indexed.problems)
         if len(indexed.images.sizes) or name == "train":  # no other split may take the place of an empty one
@@ -181,18 +180,6 @@ def _read_split(files: SplitFiles, name: str, annotated: list[str], tree: Tree, 
     unreadable = [tree.relative(Path(path)) for path, at in zip(paths, positions, strict=True) if path and at < 0]
     masks = [file for file in tree.images if folder_of(file) in draft.mask_folders] if draft.mask_folders else []
     return indexed._replace(other_files=unreadable + masks)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Parsing makes millions of lists and no cycles. Python would search them all for cycles again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _repaired(draft: Draft, images: Images, positions: np.ndarray, config: Data, problems: Problems) -> Indexed:

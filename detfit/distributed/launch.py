@@ -32,6 +32,7 @@ from detfit.distributed.rank import RankContext, connected
 from detfit.distributed.topology import Topology
 from detfit.distributed.watchdog import Hang, Watchdog
 from detfit.errors import BrokenJobError, DetfitError, StoppedError
+from detfit.garbage import collector_paused
 from detfit.messages import exit_now, listing, outlive_the_reader
 
 T = TypeVar("T")
@@ -190,7 +191,7 @@ def _rank_main(context: RankContext, pipe: Connection, port: int, threads: int) 
             Watchdog(store, context.topology.ranks, 0, None, context.rank, context.activity),
             connected(context, group_store),
         ):
-            with context.activity.during("set-up", long_call=True):
+            with context.activity.during("set-up", long_call=True), collector_paused():
                 work, given = pickle.loads(pipe.recv_bytes())
                 GIVEN.update(given)
             pipe.send(work(context))
