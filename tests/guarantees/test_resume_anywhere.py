@@ -91,6 +91,13 @@ def test_a_signal_saves_and_exits(tiny, tmp_path, number, victim, code):
     ) as job:
         job.wait_until(lambda: rows(tmp_path / "run"))
         if victim == "group":
+            # The workers hear it first. Otherwise their rank may stop before it could miss them.
+            workers = [worker for rank in job.ranks() for worker in rank.children()]
+            for worker in workers:
+                worker.send_signal(number)
+            past_their_queue = len(rows(tmp_path / "run")) + 4
+            job.wait_until(lambda: len(rows(tmp_path / "run")) > past_their_queue)
+            assert len(workers) == 2 and set(workers) <= set(job.group())
             job.signal_group(number)
         else:
             (job.ranks()[1] if victim == "rank" else job.ranks()[1].parent()).send_signal(number)
