@@ -7,12 +7,12 @@ from importlib import import_module
 from PIL import Image
 
 from detfit.config.compose import compose
+from detfit.garbage import collector_paused
 
-gc.disable()  # imports make many objects and little garbage
-for name in ("cli", "api", "commands.check", "models.transformers.adapter"):
-    with suppress(ImportError):  # an extra
-        import_module(f"detfit.{name}")
-Image.init()
-compose([])  # Hydra's first call looks for plugins
-gc.freeze()  # a collection in a fork would touch, and so copy, every object
-gc.enable()
+with collector_paused():
+    for name in ("cli", "api", "commands.check", "models.transformers.adapter"):
+        with suppress(ImportError):  # an extra
+            import_module(f"detfit.{name}")
+    Image.init()
+    compose([])  # Hydra's first call looks for plugins
+    gc.freeze()  # a collection in a fork would touch, and so copy, every object
