@@ -44,6 +44,6 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Installs detfit with the extra that the target is named after.
 .venv/.installed-%: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 	$(BIN)/pip install --quiet $(PIP_FLAGS) -c constraints.txt -e ".[$*]"
 	touch $@
