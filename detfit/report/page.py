@@ -17,6 +17,13 @@ from detfit.storage import atomic_write
 
 Rows = Sequence[dict[str, Any]]
 
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("detfit.report", "."),
+    autoescape=True,
+    trim_blocks=True,
+    finalize=lambda value: printable(value) if type(value) is str else value,
+)
+
 _MOST_CURVES = 6
 _INCIDENTS = ("skipped", "unreadable", "growth", "restart", "out_of_memory")
 _ACTIVITIES = {
@@ -45,13 +52,7 @@ def write_page(
     system: Rows = (),
     label_issues: Rows = (),
 ) -> None:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("detfit.report", "."),
-        autoescape=True,
-        trim_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    page = templates.get_template("page.html").render(
+    page = TEMPLATES.get_template("page.html").render(
         name=folder.name,
         status=status,
         frame=charts,
