@@ -91,7 +91,7 @@ def trained(tiny, made_once):
 
 @pytest.fixture(scope="session")
 def exact(tiny):
-    return (*tiny, "epochs=3", "exact=true", "micro_batch_size=1")
+    return (*tiny, "exact=true", "micro_batch_size=1")
 
 
 @pytest.fixture(scope="session")

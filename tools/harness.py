@@ -101,12 +101,12 @@ class Command:
     def signal_group(self, number: signal.Signals) -> None:
         os.killpg(self.pid, number)
 
-    def wait_until(self, condition: Callable[[], object], seconds: float = 90) -> None:
+    def wait_until(self, condition: Callable[[], object], seconds: float = 90, every: float = 0.01) -> None:
         deadline = time.monotonic() + seconds
         while not condition():
             if (not self.running and not condition()) or time.monotonic() > deadline:
                 raise TimeoutError(f"The awaited moment never came. Output:\n{self.output}")
-            time.sleep(0.01)
+            time.sleep(every)
 
     def wait(self, seconds: float = 200) -> Outcome:
         """Raises unless the command ends in time and leaves no process behind."""

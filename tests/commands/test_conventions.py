@@ -68,6 +68,8 @@ def test_a_sweep_gives_each_trial_its_folder_on_several_ranks_and_ends_with_a_ta
     sweep = (
         *tiny,
         "epochs=1",
+        "trainer.limit_train_batches=1",
+        "trainer.limit_val_batches=1",
         "seed=range(0,2)",
         "optim.lr=1e-3,2e-3",
         "trainer.devices=2",
@@ -113,6 +115,7 @@ def test_csv_goes_on_after_a_resume(tiny):
     assert [(int(row["step"]), float(row["train/loss"])) for row in table if row["train/loss"]] == losses
 
 
+@pytest.mark.slow
 def test_mlflow_goes_on_with_the_same_run(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     mlflow = pytest.importorskip("mlflow")

@@ -170,7 +170,8 @@ def painted(tmp_path_factory):
 
 
 def grown(mask, pixels):
-    return torch.nn.functional.max_pool2d(mask[None].float(), 2 * pixels + 1, 1, pixels)[0] > 0
+    side = 2 * pixels + 1
+    return torch.nn.functional.pad(mask, [pixels] * 4).unfold(0, side, 1).any(-1).unfold(1, side, 1).any(-1)
 
 
 def assert_aligned(painted, augment, resize, steps, seed=0, blurred=1):

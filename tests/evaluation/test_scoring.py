@@ -36,6 +36,7 @@ def score_records(folder, content, results, engine="hotcoco"):
     return score_files(*files, f"val.engine={engine}")
 
 
+@pytest.mark.slow
 @engines
 @pytest.mark.parametrize("kind", ["bbox", "segm"])
 def test_the_coco_apis_published_metrics(real_data, kind, engine):

@@ -9,8 +9,10 @@ from harness import Command, checkpoint, differences, distance, fault, rows, run
 from tests.helpers import initial_weights
 
 
-def test_exact_run_through_1_3_and_2_ranks_has_the_same_bits(exact, unbroken, tmp_path):
-    run(*exact, "run_dir=run", "stop_at_step=3")
+def test_exact_run_through_1_3_and_2_ranks_has_the_same_bits(exact, tmp_path):
+    unbroken = tmp_path / "unbroken"
+    run(*exact, "epochs=3", "run_dir=unbroken")
+    run(*exact, "epochs=3", "run_dir=run", "stop_at_step=3")
     run("train", "resume=run", "trainer.devices=3", "stop_at_step=8")  # across one validation, and up to the next
     assert checkpoint(tmp_path / "run")["global_step"] == 8
     run("train", "resume=run/checkpoints/last.ckpt", "trainer.devices=2", "data.workers=1")
@@ -21,7 +23,7 @@ def test_exact_run_through_1_3_and_2_ranks_has_the_same_bits(exact, unbroken, tm
 
 @pytest.mark.parametrize("precision", [pytest.param("32-true", marks=pytest.mark.variant), "bf16-mixed", "16-mixed"])
 def test_a_resume_on_the_same_ranks_changes_nothing(tiny, tmp_path, precision):
-    recipe = (*tiny, f"trainer.precision={precision}", "batch_size=7", "image_size=32")
+    recipe = (*tiny, f"trainer.precision={precision}", "batch_size=7", "image_size=32", "val.every_epochs=2")
     run(*recipe, "run_dir=unbroken")
     run(*recipe, "run_dir=run", "stop_at_step=3")
     run("train", "resume=run")

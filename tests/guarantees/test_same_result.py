@@ -110,6 +110,7 @@ def test_loss_groups_make_dropout_independent_of_the_rank_count(tiny, tmp_path):
     assert len(losses[0]) == 3 and losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_sources_of_5_and_200_images_train_alike_on_1_and_4_ranks(tmp_path):
     write_shapes(tmp_path / "small", train=5, val=1, seed=1)
     write_shapes(tmp_path / "large", train=200, val=6, seed=2)

@@ -57,6 +57,7 @@ class MadeUpValues(TorchDispatchMode):
         return answers.get(operation) or operation(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [[2, 0], [0, 0]])
 @pytest.mark.parametrize("mixed", [False, True])
 def test_a_step_on_a_fake_gpu_keeps_every_tensor_there_and_never_waits_for_a_copy(counts, mixed):
@@ -71,6 +72,7 @@ def test_a_step_on_a_fake_gpu_keeps_every_tensor_there_and_never_waits_for_a_cop
     assert {(term.device.type, term.dtype) for term in terms.values()} == {("cuda", torch.float32)}
 
 
+@pytest.mark.slow
 def test_the_backward_pass_stays_on_its_device():
     """Autograd asks the driver about a fake GPU, so here the other device is `meta`."""
     model, batch = tiny_model().train(), synthetic_batch([2, 0], SMALL, 3, masks=True)

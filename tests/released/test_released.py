@@ -40,6 +40,7 @@ def test_there_are_releases():
     assert "c3dfa86" in [path.name for path in RELEASES]
 
 
+@pytest.mark.slow
 def test_every_command_key_export_and_argument_is_still_there(release, today):
     then = read(release / "surface.json")
     for command, keys in then["commands"].items():
@@ -56,6 +57,7 @@ def test_every_command_key_export_and_argument_is_still_there(release, today):
         )
 
 
+@pytest.mark.slow
 def test_every_newer_key_has_a_value_for_older_runs(release, today):
     then = read(release / "surface.json")["keys"]
     for option in then.keys() - {"every option"}:

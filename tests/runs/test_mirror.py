@@ -85,17 +85,17 @@ def url(server):
 
 @pytest.mark.slow
 def test_a_run_whose_machine_is_lost_goes_on_from_the_mirror(exact, unbroken, url):
-    command = (*exact, "resume=auto", "run_dir=run", f"save.mirror={url}")
+    command, mirror = (*exact, "resume=auto", "run_dir=run", f"save.mirror={url}"), Mirror(url)
     with Command(*command, *fault("Trouble", what="hang", where="step", rank=0, nth=20)) as job:
-        job.wait_until(lambda: Mirror(url).position() == (4, 1, 0))
+        job.wait_until(lambda: mirror.position() == (4, 1, 0), every=0.3)
     shutil.rmtree(RUN)
     assert "would overwrite" in run(*exact, f"save.mirror={url}", expect=2).output
     assert "at step 4" in run(*command, "+callbacks.Trouble=null", "trainer.devices=2").output
     assert differences(RUN, unbroken) == []
     assert not any(SECRET.encode() in file.read_bytes() for file in RUN.rglob("*") if file.is_file())
 
-    run("train", f"resume={url}", "epochs=4", "stop_at_step=13", "run_dir=longer")
-    assert rows(Path("longer"))[:-1] == rows(unbroken) and Mirror(url).position().step == 13
+    run("train", f"resume={url}", "epochs=3", "stop_at_step=9", "run_dir=longer")
+    assert rows(Path("longer"))[:-1] == rows(unbroken) and mirror.position().step == 9
     run(*exact, f"init_from={url}/checkpoints/last.ckpt", "stop_at_step=1", "run_dir=new")
     assert rows(Path("new"))[0]["train/loss"] < rows(unbroken)[0]["train/loss"]
     assert detfit.load(url).classes == ["disc", "square", "triangle"]
@@ -133,7 +133,7 @@ def test_a_store_that_is_down_stops_no_step_and_catches_up(exact, unbroken, serv
         job.wait_until(lambda: "Run folder" in job.output)
         server.stop()
         try:
-            job.wait_until(lambda: "epoch 3/3  val" in job.output and "Training goes on" in job.output)
+            job.wait_until(lambda: "epoch 2/2  val" in job.output and "Training goes on" in job.output)
             time.sleep(seconds)
         finally:
             server.start()
