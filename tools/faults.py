@@ -244,6 +244,16 @@ class DeafToPeers(Callback):
         trainer.strategy.backward = waiting
 
 
+class LateToFail(Callback):
+    """Holds an exception up on the `ranks`, as a busy machine would."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        self.ranks = ranks
+
+    def on_exception(self, *_: Any) -> None:
+        time.sleep(2 * (_rank() in self.ranks))
+
+
 class ShowSetting(Callback):
     """Prints how each rank is connected, and the mode that it validates in."""
 

@@ -95,12 +95,13 @@ def _run(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_se
             failure = DetfitError(
                 f"Rank {context.rank} lost a rank that was killed or crashed. Its node's log says why."
             )
-        first = claim_failure(store, failure)
-        if first or (first is None and "Connection" not in str(error)):
+        claim = claim_failure(store, failure)
+        # The store goes with rank 0, which no rank lets succeed alone. So rank 0 has reported, or was killed.
+        if claim in ("first", "store silent") or (claim == "store gone" and context.rank == 0):
             raise failure from None
         echo = DetfitError(another_rank_failed(context.rank))
         echo.exit_code = failure.exit_code
-        if first is False:
+        if claim == "later":
             with suppress(dist.DistError):
                 echo.exit_code = (recorded_failure(store) or echo).exit_code
             time.sleep(1)  # torchrun ends every rank once one exits, and the first has yet to report

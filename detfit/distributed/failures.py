@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 import psutil
 import torch
@@ -16,6 +16,8 @@ import torch.distributed as dist
 
 from detfit.distributed.watchdog import Hang
 from detfit.errors import BrokenJobError, DetfitError, StoppedError, UserError, is_out_of_memory
+
+Claim = Literal["first", "later", "store gone", "store silent"]
 
 _FAILURE_KEY = "failure"
 _KINDS: dict[str, type[DetfitError]] = {kind.__name__: kind for kind in (UserError, StoppedError, BrokenJobError)}
@@ -35,22 +37,22 @@ def as_failure(error: BaseException, rank: int, phase: str) -> DetfitError:
     return DetfitError(message)
 
 
-def claim_failure(store: dist.Store, failure: DetfitError) -> bool | None:
-    """Record the job's failure unless one is there: later ones are only its consequences.
-
-    Returns whether this one was first, or None if the store does not answer.
-    """
+def claim_failure(store: dist.Store, failure: DetfitError) -> Claim:
+    """Record the job's failure unless one is there: later ones are only its consequences."""
     kind = next((name for name, kind in _KINDS.items() if isinstance(failure, kind)), None)
-    text, answers = json.dumps([os.getpid(), kind, str(failure), vars(failure)]), []
+    text = json.dumps([os.getpid(), kind, str(failure), vars(failure)])
+    answers: list[Claim] = []
 
     def claim() -> None:
-        with suppress(dist.DistError):
-            answers.append(store.compare_set(_FAILURE_KEY, "", text).decode() == text)
+        try:
+            answers.append("first" if store.compare_set(_FAILURE_KEY, "", text).decode() == text else "later")
+        except dist.DistError:
+            answers.append("store gone")
 
     thread = threading.Thread(target=claim, daemon=True)
     thread.start()
     thread.join(timeout=2)
-    return answers[0] if answers else None
+    return answers[0] if answers else "store silent"
 
 
 def recorded_failure(store: dist.Store) -> DetfitError | None:
@@ -64,7 +66,7 @@ def recorded_failure(store: dist.Store) -> DetfitError | None:
 
 def end_hung_job(store: dist.Store, hang: Hang) -> NoReturn:
     """For a watchdog's thread in a rank, whose main thread may never return."""
-    if claim_failure(store, DetfitError(hang.message)) is False:
+    if claim_failure(store, DetfitError(hang.message)) == "later":
         time.sleep(0.5)  # launchers end every rank once one exits, and the first has yet to report
     else:
         print(f"error: {hang.message}", file=sys.stderr, flush=True)

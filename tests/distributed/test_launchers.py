@@ -82,8 +82,10 @@ def test_a_stuck_task_is_named_without_a_launcher_of_ours(tiny, what, rank):
     assert re.findall(r"Rank (\d) is (?:stuck|silent)", output) == [str(rank)]
 
 
-def test_one_tasks_exception_is_shown_once(tiny):
-    codes, output = srun(*[(*tiny, *fault("Trouble", what="raise", where="step"))] * 3)
+@pytest.mark.parametrize("late", [[0], [1, 2]], ids=["rank 0 is last", "rank 0 has left with the store"])
+def test_one_tasks_exception_is_shown_once(tiny, late):
+    task = (*tiny, *fault("Trouble", what="raise", where="step"), *fault("LateToFail", ranks=late))
+    codes, output = srun(task, task, task)
     assert codes == [1, 1, 1]
     assert output.count("Traceback") == output.count("Rank 1 failed") == 1
 
