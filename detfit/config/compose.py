@@ -137,8 +137,8 @@ def _callers_hydra_set_aside() -> Iterator[None]:
 def _search(config_dir: Path | None) -> list[str]:
     if config_dir is None:
         return []
-    folder = _uninterpolated(str(config_dir))
-    return [f"config_dir={_quoted(folder)}", f"hydra.searchpath=[{_quoted(f'file://{folder}')}]"]
+    escaped = str(config_dir).replace("${", r"\${")  # Hydra interpolates every value but its search path
+    return [f"config_dir={_quoted(escaped)}", f"hydra.searchpath=[{_quoted(f'file://{config_dir}')}]"]
 
 
 def _key(override: str) -> str:
@@ -188,6 +188,8 @@ def _explain(error: Exception, overrides: Sequence[str], config_dir: Path | None
         group, _, name = error.missing_cfg_file.rpartition("/")
         options = ", ".join(group_options(group, config_dir))
         return f"There is no {group} called {name!r}. Choose from {options}, or point --config-dir at your own."
+    if "merging override hydra.searchpath" in str(error):
+        return f"Hydra cannot search --config-dir {config_dir}, because of the ${{ in it. Rename or link the folder."
     for override in overrides:
         key, unparsed = _key(override), isinstance(error, OverrideParseException) and error.override == override
         if "Ambiguous value" in str(error) and override in str(error):

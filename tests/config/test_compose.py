@@ -74,10 +74,15 @@ def test_a_mistake_gets_its_cause_and_remedy(override, complaint):
 
 @pytest.mark.parametrize("folder", ["my data (1)", "données,été", "a=b", "2024", "it's", "x[1]", "d${x}", "${", "a:b"])
 def test_paths_are_taken_as_typed(tmp_path, folder):
-    (tmp_path / folder).mkdir()
     for override in (f"data.root={folder}", *as_override("data.root", folder)):
-        config = compose([override], folder).config
-        assert config.data.root == config.config_dir == str(tmp_path / folder)
+        assert compose([override]).config.data.root == str(tmp_path / folder)
+    write_text(tmp_path / folder / "experiment/mine.yaml", "# @package _global_\nepochs: 7\n")
+    if folder == "${":
+        with pytest.raises(UserError, match="Rename or link the folder"):
+            compose(["+experiment=mine"], folder)
+    else:
+        config = compose(["+experiment=mine"], folder).config
+        assert (config.config_dir, config.epochs) == (str(tmp_path / folder), 7)
 
 
 def test_a_path_can_still_refer_to_a_setting_or_the_environment(tmp_path, monkeypatch):
