@@ -91,7 +91,8 @@ def trained(tiny, made_once):
 
 @pytest.fixture(scope="session")
 def exact(tiny):
-    return (*tiny, "exact=true", "micro_batch_size=1")
+    """`tiny` with the same bits on any ranks, in two passes a step. An epoch's last step has one."""
+    return (*tiny, "exact=true", "micro_batch_size=2")
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ def test_two_torchrun_nodes_give_the_result_of_one(exact, unbroken, tmp_path):
 
 
 def test_a_torchrun_restart_goes_on_from_the_checkpoint(exact, unbroken, tmp_path):
-    trouble = fault("Trouble", what="die", where="step", nth=11)  # in the second epoch, and never in the shorter rest
+    trouble = fault("Trouble", what="die", where="step", nth=5)  # in the second epoch, and never in the shorter rest
     options = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
     with torchrun(*options, script=DETFIT, arguments=[*exact, *trouble, "resume=auto", "run_dir=run"]) as agent:
         outcome = agent.wait()

@@ -10,9 +10,9 @@ from tests.helpers import initial_weights
 
 
 def test_exact_run_through_1_3_and_2_ranks_has_the_same_bits(exact, tmp_path):
-    unbroken = tmp_path / "unbroken"
-    run(*exact, "epochs=3", "run_dir=unbroken")
-    run(*exact, "epochs=3", "run_dir=run", "stop_at_step=3")
+    recipe, unbroken = (*exact, "epochs=3", "micro_batch_size=1"), tmp_path / "unbroken"
+    run(*recipe, "run_dir=unbroken")
+    run(*recipe, "run_dir=run", "stop_at_step=3")
     run("train", "resume=run", "trainer.devices=3", "stop_at_step=8")  # across one validation, and up to the next
     assert checkpoint(tmp_path / "run")["global_step"] == 8
     run("train", "resume=run/checkpoints/last.ckpt", "trainer.devices=2", "data.workers=1")

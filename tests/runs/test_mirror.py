@@ -86,7 +86,7 @@ def url(server):
 @pytest.mark.slow
 def test_a_run_whose_machine_is_lost_goes_on_from_the_mirror(exact, unbroken, url):
     command, mirror = (*exact, "resume=auto", "run_dir=run", f"save.mirror={url}"), Mirror(url)
-    with Command(*command, *fault("Trouble", what="hang", where="step", rank=0, nth=20)) as job:
+    with Command(*command, *fault("Trouble", what="hang", where="step", rank=0, nth=10)) as job:
         job.wait_until(lambda: mirror.position() == (4, 1, 0), every=0.3)
     shutil.rmtree(RUN)
     assert "would overwrite" in run(*exact, f"save.mirror={url}", expect=2).output
