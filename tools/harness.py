@@ -206,6 +206,7 @@ def _main(
     from detfit.distributed import launch
 
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or a suite started under nohup would hand that on
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd or ".")
