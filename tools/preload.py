@@ -48,6 +48,6 @@ with collector_paused():
     OmegaConf.load = _load_parsing_once
     compose(TINY)
     Image.init()
-    encoding_of(b"")
+    encoding_of(b"{}")
     TEMPLATES.get_template("page.html")
     gc.freeze()  # a collection in a fork would touch, and so copy, every object
