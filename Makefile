@@ -23,12 +23,14 @@ test-all: .venv/.installed-dev
 test-fast: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal --fast
 
-# With the lowest version that pyproject.toml allows of each dependency, and then of each extra.
+# With the lowest version that pyproject.toml allows of each dependency and extra. The large extras come last, because
+# they may raise a dependency.
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
-	.venv-lowest/bin/pip install -e . pytest pytest-timeout pytest-xdist hypothesis build $$($(PYTHON) tools/lowest_versions.py)
+	.venv-lowest/bin/pip install -e . pytest pytest-timeout pytest-xdist hypothesis build \
+		$$($(PYTHON) tools/lowest_versions.py) $$($(PYTHON) tools/lowest_versions.py onnx video s3 gcs)
 	.venv-lowest/bin/python -m pytest -n 2 tests/data tests/released tests/runs tests/guarantees tests/config tests/evaluation
-	.venv-lowest/bin/pip install $$($(PYTHON) tools/lowest_versions.py transformers onnx mlflow wandb)
+	.venv-lowest/bin/pip install $$($(PYTHON) tools/lowest_versions.py transformers mlflow wandb)
 	.venv-lowest/bin/python -m pytest -n 2 tests/models tests/commands
 
 lint: .venv/.installed-dev
