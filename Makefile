@@ -27,7 +27,7 @@ test-fast: .venv/.installed-dev
 # they may raise a dependency.
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
-	.venv-lowest/bin/pip install -e . pytest pytest-timeout pytest-xdist hypothesis build \
+	.venv-lowest/bin/pip install -e . pytest pytest-timeout pytest-xdist hypothesis build 'setuptools>=77' \
 		$$($(PYTHON) tools/lowest_versions.py) $$($(PYTHON) tools/lowest_versions.py onnx video s3 gcs)
 	.venv-lowest/bin/python -m pytest -n 2 tests/data tests/released tests/runs tests/guarantees tests/config tests/evaluation
 	.venv-lowest/bin/pip install $$($(PYTHON) tools/lowest_versions.py transformers mlflow wandb)

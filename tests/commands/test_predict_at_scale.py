@@ -3,6 +3,7 @@
 import csv
 import json
 import signal
+import struct
 import sys
 from fractions import Fraction
 from pathlib import Path
@@ -157,14 +158,12 @@ def test_a_pattern_leaves_out_the_pictures_of_the_job_itself(tmp_path, messages)
     assert "Videos among images are left out" in messages[0]
 
 
-def write_clip(path, pictures, ticks, codec="png", pixels="rgb24", rotation=0):
+def write_clip(path, pictures, ticks, codec="png", pixels="rgb24"):
     """Each picture at its tick, in tenths of a second."""
     av = pytest.importorskip("av")
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate=10)
         stream.width, stream.height, stream.pix_fmt = *pictures[0].size, pixels
-        if rotation:
-            stream.set_display_rotation(rotation)
         for picture, tick in zip(pictures, ticks, strict=True):
             frame = av.VideoFrame.from_image(picture)
             frame.pts, frame.time_base = tick, Fraction(1, 10)
@@ -198,8 +197,12 @@ def test_a_video_gives_the_rows_of_its_frames_and_an_annotated_copy_with_its_tim
 
 def test_a_phones_video_is_turned_upright(tmp_path):
     stored = Image.open(ORIGINALS[0]).resize((64, 32))
-    write_clip(tmp_path / "a.mov", [stored], [0], rotation=-90)
-    (frame,) = video.frames(tmp_path / "a.mov")
+    write_clip(path := tmp_path / "a.mov", [stored], [0])
+    # The track header's matrix, set in the file because PyAV writes one only from 17.1 on.
+    level, clockwise = struct.pack(">5i", 1 << 16, 0, 0, 0, 1 << 16), struct.pack(">5i", 0, 1 << 16, 0, -1 << 16, 0)
+    start, box, track = path.read_bytes().partition(b"tkhd")
+    path.write_bytes(start + box + track.replace(level, clockwise, 1))
+    (frame,) = video.frames(path)
     assert frame.read().tobytes() == stored.transpose(Image.Transpose.ROTATE_270).tobytes()
 
 
