@@ -35,6 +35,9 @@ data:
   classes: null         # train on these class names only
   balance: 0            # draw images more often whose class is in under this share of the commonest one's images
   holdout: 0.2          # share of the training images that validate when there is no validation split
+  group_by: auto        # which images stay on one side of a holdout; docs/splits.md lists the choices
+  leaked_images: drop   # training images that have a copy in the validation or test split: drop or keep
+  undeclared_classes: ignore   # classes that one of the sources does not label: ignore them there, or background
   crowd_as_objects: false
   exif: apply           # apply or ignore, where the declared size does not settle it
   bands: auto           # up to three bands or pages, from 0; auto: the first, where images have more; null: as a viewer

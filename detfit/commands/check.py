@@ -11,9 +11,10 @@ from detfit.data.dataset import Dataset
 from detfit.data.formats.documents import read_head
 from detfit.data.images import MAX_PIXELS
 from detfit.data.inspection import augmented_sheet, class_counts, decode_everything, object_sizes
-from detfit.data.intake import load_dataset, refuse_too_many_unreadable
+from detfit.data.intake import load_dataset
 from detfit.data.scaling import Scaling
 from detfit.data.sides import flipped_labels, warn_of_sided_classes
+from detfit.data.sources import refuse_too_many_unreadable
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
 from detfit.messages import logger, printable, progress_bar, table

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from detfit.config.checking import check, flatten, nest
 from detfit.config.compose import Request
-from detfit.config.schema import Config, Kind
+from detfit.config.fields import Kind
+from detfit.config.schema import Config
 from detfit.config.secrets import hide_secrets, restore_secrets
 from detfit.config.targets import add_to_import_path, targets_in
 from detfit.errors import UserError

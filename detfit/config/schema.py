@@ -1,15 +1,12 @@
 """Every config key with its type and its kind. The defaults are in the YAML files."""
 
-import enum
 import re
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     StrictInt,
@@ -17,99 +14,33 @@ from pydantic import (
     model_validator,
 )
 
+from detfit.config.data import Data
+from detfit.config.fields import (
+    Count,
+    Fraction,
+    Kind,
+    Location,
+    NonNegative,
+    Operational,
+    Placement,
+    Positive,
+    Recipe,
+    Section,
+    Side,
+    Stored,
+    Target,
+    Whole,
+    as_list,
+)
 from detfit.config.secrets import hide_secrets
-from detfit.errors import without_secrets
 
 OWN_BACKBONE = "This model brings its own backbone, which can only be frozen. Remove the other backbone settings"
 _BUCKETS_TO_COMPILE = 6
 _AUTO_PASS_SIZE = 4
-_TARGET_KEYS = ("_args_", "_partial_", "_object_", "_convert_", "_recursive_")
-
-
-class Kind(enum.Enum):
-    """What a resume does with a key."""
-
-    RECIPE = "stored, and may not change"
-    OPERATIONAL = "inherited, and may change"
-    PLACEMENT = "never inherited"
-
-
-T = TypeVar("T")
-Recipe = Annotated[T, Kind.RECIPE]
-Operational = Annotated[T, Kind.OPERATIONAL]
-Placement = Annotated[T, Kind.PLACEMENT]
-
-
-def _local(path: str) -> str:
-    if re.match(r"[A-Za-z][\w+.-]+:/", path):  # a Path has lost the second slash
-        raise ValueError(f"{path} is a URL, and detfit works on local files. Give a local or mounted path")
-    return path
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
-
-
-def _url_or_absolute(location: str) -> str:
-    if without_secrets(location) != location:
-        raise ValueError(f"{location} holds a secret, which would be stored. Put the credentials in the environment")
-    return location if "://" in location else _absolute(_local(location))
 
 
 def _as_url(location: str) -> str:
     return location if "://" in location else f"file://{location}"
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | int) else value
-
-
-Count = Annotated[int, Field(ge=1, strict=True)]
-Whole = Annotated[int, Field(ge=0, strict=True)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Side = Annotated[int, Field(ge=32, le=16384)]
-Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
-Local = Annotated[str, AfterValidator(_local)]
-Location = Annotated[Local, Field(min_length=1), AfterValidator(_absolute)]
-"""Absolute, so that a resume works from any folder; a string, so that checkpoints load with `weights_only`."""
-Stored = Annotated[str, Field(min_length=1), AfterValidator(_url_or_absolute)]
-"""A location or a URL."""
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
-    )
-
-
-class Target(Section):
-    """A user's own class or function. The keys that the schema does not know are its arguments."""
-
-    model_config = ConfigDict(extra="allow")
-    target: Recipe[str] = Field(alias="_target_")
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in self._extra.items() if name not in _TARGET_KEYS}
-
-    @property
-    def positional(self) -> list[Any]:
-        return list(self._extra.get("_args_", ()))
-
-    @property
-    def is_partial(self) -> bool:
-        return bool(self._extra.get("_partial_"))
-
-    @property
-    def object_key(self) -> str | None:
-        """Set if this stands for an object that was given from Python."""
-        return self._extra.get("_object_")
-
-    @property
-    def _extra(self) -> dict[str, Any]:
-        return self.model_extra or {}
 
 
 def _variant(value: Any) -> str | None:
@@ -126,74 +57,8 @@ _BY_KIND = Discriminator(
 )
 
 
-Format = Literal["coco", "yolo", "voc", "labelme", "via", "cvat", "label_studio", "masks", "csv"]
-
-
-class SplitPaths(Section):
-    annotations: Local | None = None
-    images: Local | None = None
-    dataset: Target | None = None  # the user's own, in place of files
-
-    @model_validator(mode="after")
-    def _files_or_dataset(self) -> Self:
-        if self.dataset and (self.annotations or self.images):
-            raise ValueError("A split has a dataset and also annotations or images. Remove one of them")
-        return self
-
-
-class Source(Section):
-    root: Location | None = None
-    name: str | None = None
-    weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
-    format: Format | None = None
-    train: SplitPaths = SplitPaths()
-    val: SplitPaths = SplitPaths()
-    test: SplitPaths = SplitPaths()
-
-    @property
-    def datasets(self) -> dict[str, Target]:
-        return {split: own for split in ("train", "val", "test") if (own := getattr(self, split).dataset)}
-
-    @model_validator(mode="after")
-    def _has_data(self) -> Self:
-        if not (self.root or self.datasets):
-            raise ValueError("Each of data.sources needs a root, or a dataset as in {train: {dataset: {_target_: X}}}")
-        return self
-
-
-class Data(Section):
-    # Paths may move. What they lead to is compared by the dataset's fingerprint.
-    root: Operational[Location | None]
-    format: Operational[Format | None]
-    train: Operational[SplitPaths]
-    val: Operational[SplitPaths]
-    test: Operational[SplitPaths]
-    sources: Operational[list[Source]]
-    classes: Recipe[Names | None]
-    balance: Recipe[Fraction]
-    holdout: Recipe[Annotated[float, Field(gt=0, lt=1)]]
-    crowd_as_objects: Recipe[bool]
-    exif: Recipe[Literal["apply", "ignore"]]
-    bands: Recipe[Annotated[list[Whole], BeforeValidator(_as_list), Field(min_length=1, max_length=3)] | None]
-    pixel_range: Recipe[tuple[float, float] | None]
-    max_unreadable: Operational[Whole]
-    workers: Placement[Whole | None]
-
-    @model_validator(mode="after")
-    def _root_or_sources(self) -> Self:
-        if self.root and self.sources:
-            raise ValueError("data.root and data.sources are both set; set data.root=null or data.sources=[]")
-        return self
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
-            raise ValueError("data.pixel_range is [black, white]; make its second value the larger")
-        return self
-
-
 class Freezing(Section):
-    freeze: Recipe[Annotated[list[StrictInt | str], BeforeValidator(_as_list)]]
+    freeze: Recipe[Annotated[list[StrictInt | str], BeforeValidator(as_list)]]
     unfreeze_at: Recipe[Count | None]
 
 

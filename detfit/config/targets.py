@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 from hydra.utils import get_object
 
-from detfit.config.schema import Target
+from detfit.config.fields import Target
 from detfit.errors import DetfitError, UserError, first_line
 
 GIVEN: dict[str, bytes] = {}

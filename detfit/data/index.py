@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from detfit.config.schema import Target
+from detfit.config.fields import Target
 from detfit.data.scaling import AS_VIEWED, Scaling
 from detfit.structures import Size
 

@@ -12,7 +12,7 @@ import torch
 from pycocotools import mask as coco_mask
 from torch import Tensor
 
-from detfit.config.schema import Target
+from detfit.config.fields import Target
 from detfit.config.targets import instantiate, trying
 from detfit.data.convention import EXPECTED, are_fractions, from_pair, seeded
 from detfit.data.formats.draft import Draft, DraftCategory, DraftImage, DraftObject, DraftRle, class_name

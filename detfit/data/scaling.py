@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from detfit.config.schema import Data
+from detfit.config.data import Data
 from detfit.structures import Size
 
 

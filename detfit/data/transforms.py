@@ -12,7 +12,8 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
-from detfit.config.schema import Augment, Target
+from detfit.config.fields import Target
+from detfit.config.schema import Augment
 from detfit.config.targets import instantiate_callable
 from detfit.data.augment import fit_boxes_to_masks
 from detfit.data.convention import Pair, as_pair, from_pair, seeded

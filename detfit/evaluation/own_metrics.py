@@ -10,7 +10,7 @@ import torchmetrics
 from pycocotools import mask as coco_mask
 from torch import Tensor
 
-from detfit.config.schema import Target
+from detfit.config.fields import Target
 from detfit.config.targets import instantiate_callable, trying
 from detfit.errors import UserError
 from detfit.evaluation.errors import by_image

@@ -15,7 +15,8 @@ import torch
 from PIL import Image
 
 from detfit.config.checking import flatten
-from detfit.config.schema import Config, Kind
+from detfit.config.fields import Kind
+from detfit.config.schema import Config
 from detfit.data.drawing import draw, shapes_of_rows
 from detfit.data.images import UnreadableImageError
 from detfit.distributed import collectives

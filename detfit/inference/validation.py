@@ -6,11 +6,12 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from detfit.config.schema import Config, Target
+from detfit.config.fields import Target
+from detfit.config.schema import Config
 from detfit.data.batches import InferenceBatches, RankBatch
 from detfit.data.coco_json import truth_rows
 from detfit.data.dataset import Dataset
-from detfit.data.intake import refuse_too_many_unreadable
+from detfit.data.sources import refuse_too_many_unreadable
 from detfit.data.strict import StrictReader
 from detfit.distributed import collectives, workers
 from detfit.distributed.activity import Activity

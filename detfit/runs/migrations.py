@@ -38,6 +38,9 @@ ADDED_KEYS: dict[str, Any] = {
     "save.mirror": None,
     "guards.restarts": 0,
     "guards.outage_seconds": 300,
+    "data.group_by": "name",
+    "data.leaked_images": "keep",
+    "data.undeclared_classes": "background",
 }
 """Each config key or section that is newer than format 1, with the value that keeps an older run's behaviour."""
 

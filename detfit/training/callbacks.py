@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from lightning.pytorch import Callback, callbacks
 
-from detfit.config.schema import Target
+from detfit.config.fields import Target
 from detfit.config.targets import check_arguments, class_of, instantiate_as
 from detfit.errors import UserError
 

@@ -9,8 +9,9 @@ from pydantic import BaseModel
 from detfit.config.checking import flatten
 from detfit.config.commands import request_for
 from detfit.config.compose import GROUPS, as_override, compose, group_options
+from detfit.config.fields import Kind
 from detfit.config.inherit import changes, inherit, typed_so_far
-from detfit.config.schema import Config, Kind
+from detfit.config.schema import Config
 from detfit.errors import UserError
 from detfit.messages import printable
 from tests.helpers import write_text

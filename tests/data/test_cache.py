@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from detfit.data import intake
+from detfit.data import sources
 from detfit.data.formats import coco
 from tests.helpers import edit_json, load, truncate, write_coco, write_image
 
@@ -17,7 +17,7 @@ RECORDS = {
 def parses(tmp_path, monkeypatch):
     """The files that were parsed, with every file large enough to be cached."""
     monkeypatch.setenv("DETFIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(intake, "LEAST_BYTES", 0)
+    monkeypatch.setattr(sources, "LEAST_BYTES", 0)
     parsed, read = [], coco.read
     monkeypatch.setattr(coco, "read", lambda path, problems: parsed.append(path) or read(path, problems))
     return parsed

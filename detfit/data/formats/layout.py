@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from detfit.config.schema import Source
+from detfit.config.data import Source
 from detfit.data.formats import (
     advice,
     box_table,

@@ -8,7 +8,7 @@ from torch import nn
 
 from detfit.data.batches import RankBatch
 from detfit.data.index import Split
-from detfit.data.intake import refuse_too_many_unreadable
+from detfit.data.sources import refuse_too_many_unreadable
 from detfit.distributed import collectives
 from detfit.errors import DetfitError, UserError
 from detfit.messages import listing, logger

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from numbers import Real
 
-from detfit.config.schema import Optim, Target
+from detfit.config.fields import Target
+from detfit.config.schema import Optim
 from detfit.config.targets import instantiate_callable, trying
 from detfit.errors import UserError
 from detfit.messages import logger

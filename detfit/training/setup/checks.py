@@ -6,7 +6,8 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from detfit.config.schema import OWN_BACKBONE, Config, MlflowLogger, Target, TimmBackbone, WeightsAndBiasesLogger
+from detfit.config.fields import Target
+from detfit.config.schema import OWN_BACKBONE, Config, MlflowLogger, TimmBackbone, WeightsAndBiasesLogger
 from detfit.config.targets import check_arguments, targets_in
 from detfit.data.dataset import Dataset
 from detfit.data.index import Split

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from detfit.config.compose import Request
+from detfit.config.fields import Kind
 from detfit.config.inherit import changes, inherit, typed_so_far
-from detfit.config.schema import Config, Kind
+from detfit.config.schema import Config
 from detfit.data.contrast import settle_scaling
 from detfit.data.dataset import Dataset
 from detfit.data.intake import announce, load_dataset

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from detfit.config.fields import Kind
 from detfit.config.inherit import changes
-from detfit.config.schema import Config, Kind
+from detfit.config.schema import Config
 from detfit.data.plan import Timeline
 from detfit.errors import UserError
 from detfit.messages import listing, logger

@@ -14,7 +14,8 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from detfit.config.checking import flatten
-from detfit.config.schema import Config, MlflowLogger, Target, WeightsAndBiasesLogger
+from detfit.config.fields import Target
+from detfit.config.schema import Config, MlflowLogger, WeightsAndBiasesLogger
 from detfit.config.targets import instantiate_as
 from detfit.runs.records import METRICS, read_rows
 from detfit.storage import atomic_write

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 
-from detfit.config.schema import Target
+from detfit.config.fields import Target
 from detfit.config.targets import instantiate_as
 from detfit.messages import logger
 

@@ -1,0 +1,91 @@
+"""The keys of the `data` section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    model_validator,
+)
+
+from detfit.config.fields import (
+    Fraction,
+    Local,
+    Location,
+    Names,
+    Operational,
+    Placement,
+    Recipe,
+    Section,
+    Target,
+    Whole,
+    as_list,
+)
+
+Format = Literal["coco", "yolo", "voc", "labelme", "via", "cvat", "label_studio", "masks", "csv"]
+
+
+class SplitPaths(Section):
+    annotations: Local | None = None
+    images: Local | None = None
+    dataset: Target | None = None  # the user's own, in place of files
+
+    @model_validator(mode="after")
+    def _files_or_dataset(self) -> Self:
+        if self.dataset and (self.annotations or self.images):
+            raise ValueError("A split has a dataset and also annotations or images. Remove one of them")
+        return self
+
+
+class Source(Section):
+    root: Location | None = None
+    name: str | None = None
+    weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
+    format: Format | None = None
+    train: SplitPaths = SplitPaths()
+    val: SplitPaths = SplitPaths()
+    test: SplitPaths = SplitPaths()
+
+    @property
+    def datasets(self) -> dict[str, Target]:
+        return {split: own for split in ("train", "val", "test") if (own := getattr(self, split).dataset)}
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if not (self.root or self.datasets):
+            raise ValueError("Each of data.sources needs a root, or a dataset as in {train: {dataset: {_target_: X}}}")
+        return self
+
+
+class Data(Section):
+    # Paths may move. What they lead to is compared by the dataset's fingerprint.
+    root: Operational[Location | None]
+    format: Operational[Format | None]
+    train: Operational[SplitPaths]
+    val: Operational[SplitPaths]
+    test: Operational[SplitPaths]
+    sources: Operational[list[Source]]
+    classes: Recipe[Names | None]
+    balance: Recipe[Fraction]
+    holdout: Recipe[Annotated[float, Field(gt=0, lt=1)]]
+    group_by: Recipe[str]
+    leaked_images: Recipe[Literal["drop", "keep"]]
+    undeclared_classes: Recipe[Literal["ignore", "background"]]
+    crowd_as_objects: Recipe[bool]
+    exif: Recipe[Literal["apply", "ignore"]]
+    bands: Recipe[Annotated[list[Whole], BeforeValidator(as_list), Field(min_length=1, max_length=3)] | None]
+    pixel_range: Recipe[tuple[float, float] | None]
+    max_unreadable: Operational[Whole]
+    workers: Placement[Whole | None]
+
+    @model_validator(mode="after")
+    def _root_or_sources(self) -> Self:
+        if self.root and self.sources:
+            raise ValueError("data.root and data.sources are both set; set data.root=null or data.sources=[]")
+        return self
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("data.pixel_range is [black, white]; make its second value the larger")
+        return self

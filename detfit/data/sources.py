@@ -1,0 +1,153 @@
+"""Reading one source of a dataset: recognise its format, read it, locate its images, repair its objects."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from detfit.config.data import Data, Source
+from detfit.data import own
+from detfit.data.cache import LEAST_BYTES, IndexCache, Indexed
+from detfit.data.formats import coco
+from detfit.data.formats.archive import unpacked
+from detfit.data.formats.conventions import cut_holes, settle_coordinates
+from detfit.data.formats.draft import Draft
+from detfit.data.formats.layout import SplitFiles, find_layout
+from detfit.data.formats.lists import listed_splits
+from detfit.data.formats.names import SPLITS, folder_of
+from detfit.data.formats.tree import Tree
+from detfit.data.index import Images, SourceInfo, Split
+from detfit.data.locate import (
+    find_images,
+    images_as_declared,
+    measure_images,
+    name_unannotated_images,
+    name_untrainable_images,
+)
+from detfit.data.problems import Problems
+from detfit.data.repair import repair_objects
+from detfit.errors import UserError
+from detfit.garbage import collector_paused
+
+_SUSPICIOUS_CROWD_SHARE = 0.05  # COCO's own is 0.012
+
+
+class ReadSource(NamedTuple):
+    info: SourceInfo
+    parts: dict[str, Indexed]  # by split
+
+
+def read_source(source: Source, config: Data, problems: Problems) -> ReadSource:
+    root, datasets = Path(source.root or ""), source.datasets
+    if root.suffix.lower() == ".zip" and root.is_file():
+        root = unpacked(root)
+    parts = _read_files(root, source, config, problems) if source.root else {}
+    if len(parts) == 1:  # whatever it is called, it is the one split that there is
+        parts = {"val" if "train" in datasets else "train": parts.popitem()[1]}
+    parts = {name: part for name, part in parts.items() if len(part.images.sizes)}
+    for name, target in datasets.items():
+        draft, found = own.read(target, name), Problems()
+        parts[name] = _repaired(draft, *images_as_declared(draft), config, found)
+        problems.extend(found)
+    info = SourceInfo(source.name or root.name, root, source.weight, (), datasets)
+    return ReadSource(info, {name: parts[name] for name in SPLITS if name in parts})
+
+
+def read_annotations(path: Path, config: Data, problems: Problems) -> ReadSource:
+    """One COCO file without its images, as the split `val`."""
+    with collector_paused():
+        draft = coco.read(path, problems)
+        indexed = _repaired(draft, *images_as_declared(draft), config, problems)
+    return ReadSource(SourceInfo(path.stem, path.parent, 1.0, ()), {"val": indexed})
+
+
+def refuse_too_many_unreadable(
+    skipped: int, total: int, budget: int, examples: Sequence[str], split: str = "train"
+) -> None:
+    if skipped > budget or 2 * skipped > total:
+        raise UserError(
+            f"{skipped} of {total} images are missing or unreadable: {'; '.join(examples[:5])}. Up to "
+            f"data.max_unreadable={budget} may be skipped, and never more than half. Restore the files, point "
+            f"data.{split}.images at their folder, or raise that setting."
+        )
+
+
+def _read_files(root: Path, source: Source, config: Data, problems: Problems) -> dict[str, Indexed]:
+    if not root.is_dir():
+        cause = "is a file, and no .zip" if root.exists() else "does not exist"
+        raise UserError(f"The dataset {root} {cause}. Set data.root to the folder that holds images and annotations.")
+    tree = Tree(root)
+    skipped_before, parts = problems.skipped_images, {}
+    layout = find_layout(source, tree, problems)
+    for name, files in layout.items():
+        with collector_paused():
+            indexed = _read_split(files, name, list(layout), tree, config)
+        problems.extend(indexed.problems)
+        if len(indexed.images.sizes) or name == "train":  # no other split may take the place of an empty one
+            parts[name] = indexed
+    skipped = problems.skipped_images - skipped_before
+    examples = problems.examples.get("missing_image", []) + problems.examples.get("unreadable_image", [])
+    total = skipped + sum(len(part.images.sizes) for part in parts.values())
+    refuse_too_many_unreadable(skipped, total, config.max_unreadable, examples)
+    if not total:
+        raise UserError(f"The annotations under {root} list no images. Export the dataset again, with its images.")
+    if not source.train.annotations:
+        used = {file for part in parts.values() for file in (*_files(part), *part.other_files)}
+        name_unannotated_images(used, tree, problems)
+        if "train" in parts:
+            parts |= _divided(parts["train"], listed_splits(tree, list(parts)))
+    if "train" in parts:
+        name_untrainable_images({name: _files(part) for name, part in parts.items()}, problems)
+    return parts
+
+
+def _files(part: Indexed) -> list[str]:
+    return [part.images.files.string(row) for row in range(len(part.images.sizes))]
+
+
+def _divided(train: Indexed, split_of: dict[str, str]) -> dict[str, Indexed]:
+    names = np.array([split_of.get(file, "train") for file in _files(train)], str)
+    if (names == names[:1]).all():  # whatever it is called, it is one set
+        return {}
+    whole = Split(train.images, train.objects, ())
+    splits = {name: whole.keep_images(names == name) for name in SPLITS if name == "train" or name in names}
+    return {name: train._replace(images=split.images, objects=split.objects) for name, split in splits.items()}
+
+
+def _read_split(files: SplitFiles, name: str, annotated: list[str], tree: Tree, config: Data) -> Indexed:
+    images_tree = Tree(files.images) if files.images else tree
+    cache = None
+    if files.format == "coco" and files.annotations.stat().st_size >= LEAST_BYTES:
+        context = [name, annotated, str(tree.root), str(images_tree.root), images_tree.files, config.crowd_as_objects]
+        cache = IndexCache(files.annotations, context)
+        if cached := cache.load():
+            return cached
+    problems = Problems()
+    draft = files.read(name, tree, problems)
+    settle_coordinates(draft, problems)
+    paths = find_images(draft, name, annotated, images_tree, problems)
+    images, positions = measure_images(draft, paths, tree.root, config.exif == "apply", problems)
+    cut_holes(draft, positions, images.sizes, problems)
+    indexed = _repaired(draft, images, positions, config, problems)
+    # The cache sees the images' names and not their content.
+    if cache and not problems.counts.keys() & {"derived_size", "unreadable_image"}:
+        cache.save(indexed)
+    unreadable = [tree.relative(Path(path)) for path, at in zip(paths, positions, strict=True) if path and at < 0]
+    masks = [file for file in tree.images if folder_of(file) in draft.mask_folders] if draft.mask_folders else []
+    return indexed._replace(other_files=unreadable + masks)
+
+
+def _repaired(draft: Draft, images: Images, positions: np.ndarray, config: Data, problems: Problems) -> Indexed:
+    objects = repair_objects(draft, positions, images.sizes, problems)
+    if config.crowd_as_objects:
+        objects = replace(objects, crowd=np.zeros_like(objects.crowd))
+    elif objects.crowd.sum() > _SUSPICIOUS_CROWD_SHARE * len(objects.crowd):
+        problems.add_many("mostly_crowd", int(objects.crowd.sum()), [str(draft.origin)])
+    seen: set[str] = set()
+    for category in draft.categories:
+        if category.name in seen:
+            problems.add("merged_category", f"{category.name} (id {category.id}) in {draft.origin.name}")
+        seen.add(category.name)
+    return Indexed(images, objects, draft.categories, problems)
