@@ -38,6 +38,9 @@ data:
   group_by: auto        # which images stay on one side of a holdout; docs/splits.md lists the choices
   leaked_images: drop   # training images that have a copy in the validation or test split: drop or keep
   undeclared_classes: ignore   # classes that one of the sources does not label: ignore them there, or background
+  repair: []            # kinds of refused problem to repair; each refusal gives the value to type
+  ignore_problems: []   # kinds of problem to neither refuse nor repair
+  class_field: null     # the VIA attribute or CSV column that has the class; null: by its name
   crowd_as_objects: false
   exif: apply           # apply or ignore, where the declared size does not settle it
   bands: auto           # up to three bands or pages, from 0; auto: the first, where images have more; null: as a viewer

@@ -71,6 +71,10 @@ class Data(Section):
     group_by: Recipe[str]
     leaked_images: Recipe[Literal["drop", "keep"]]
     undeclared_classes: Recipe[Literal["ignore", "background"]]
+    # These change the reading, which the fingerprint covers too.
+    repair: Operational[Annotated[list[str], BeforeValidator(as_list)]]
+    ignore_problems: Operational[Annotated[list[str], BeforeValidator(as_list)]]
+    class_field: Operational[str | None]
     crowd_as_objects: Recipe[bool]
     exif: Recipe[Literal["apply", "ignore"]]
     bands: Recipe[Annotated[list[Whole], BeforeValidator(as_list), Field(min_length=1, max_length=3)] | None]

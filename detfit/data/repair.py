@@ -52,7 +52,7 @@ def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, probl
     report("empty_box", np.flatnonzero(~sound))
     _question_coordinates(objects, counts, draft, problems)
     repeats = _duplicates(objects)
-    report("kept_duplicate" if draft.keep_duplicates else "duplicate", repeats)
+    report("duplicate_annotation" if draft.keep_duplicates else "duplicate", repeats)
     sound[repeats] = draft.keep_duplicates
     if objects.has_mask.any():
         report("box_only", np.flatnonzero(sound & ~objects.has_mask))

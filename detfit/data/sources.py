@@ -18,7 +18,7 @@ from detfit.data.formats.layout import SplitFiles, find_layout
 from detfit.data.formats.lists import listed_splits
 from detfit.data.formats.names import SPLITS, folder_of
 from detfit.data.formats.tree import Tree
-from detfit.data.index import Images, SourceInfo, Split
+from detfit.data.index import Images, Objects, SourceInfo, Split
 from detfit.data.locate import (
     find_images,
     images_as_declared,
@@ -31,7 +31,8 @@ from detfit.data.repair import repair_objects
 from detfit.errors import UserError
 from detfit.garbage import collector_paused
 
-_SUSPICIOUS_CROWD_SHARE = 0.05  # COCO's own is 0.012
+_USUAL_CROWD_SHARE = 0.05  # COCO's own is 0.012
+_MOST_CROWD_SHARE, _FEW_CROWDS = 0.2, 2
 
 
 class ReadSource(NamedTuple):
@@ -48,7 +49,7 @@ def read_source(source: Source, config: Data, problems: Problems) -> ReadSource:
         parts = {"val" if "train" in datasets else "train": parts.popitem()[1]}
     parts = {name: part for name, part in parts.items() if len(part.images.sizes)}
     for name, target in datasets.items():
-        draft, found = own.read(target, name), Problems()
+        draft, found = own.read(target, name), Problems.of(config)
         parts[name] = _repaired(draft, *images_as_declared(draft), config, found)
         problems.extend(found)
     info = SourceInfo(source.name or root.name, root, source.weight, (), datasets)
@@ -120,11 +121,12 @@ def _read_split(files: SplitFiles, name: str, annotated: list[str], tree: Tree, 
     images_tree = Tree(files.images) if files.images else tree
     cache = None
     if files.format == "coco" and files.annotations.stat().st_size >= LEAST_BYTES:
-        context = [name, annotated, str(tree.root), str(images_tree.root), images_tree.files, config.crowd_as_objects]
-        cache = IndexCache(files.annotations, context)
+        context = [name, annotated, str(tree.root), str(images_tree.root), images_tree.files]
+        settings = [config.crowd_as_objects, config.repair, config.ignore_problems]
+        cache = IndexCache(files.annotations, [context, settings])
         if cached := cache.load():
             return cached
-    problems = Problems()
+    problems = Problems.of(config)
     draft = files.read(name, tree, problems)
     settle_coordinates(draft, problems)
     paths = find_images(draft, name, annotated, images_tree, problems)
@@ -143,11 +145,21 @@ def _repaired(draft: Draft, images: Images, positions: np.ndarray, config: Data,
     objects = repair_objects(draft, positions, images.sizes, problems)
     if config.crowd_as_objects:
         objects = replace(objects, crowd=np.zeros_like(objects.crowd))
-    elif objects.crowd.sum() > _SUSPICIOUS_CROWD_SHARE * len(objects.crowd):
-        problems.add_many("mostly_crowd", int(objects.crowd.sum()), [str(draft.origin)])
+    _count_crowds(objects, draft, problems)
     seen: set[str] = set()
     for category in draft.categories:
         if category.name in seen:
             problems.add("merged_category", f"{category.name} (id {category.id}) in {draft.origin.name}")
         seen.add(category.name)
     return Indexed(images, objects, draft.categories, problems)
+
+
+def _count_crowds(objects: Objects, draft: Draft, problems: Problems) -> None:
+    """CVAT, and converters that follow COCO to the letter, mark every RLE mask as a crowd."""
+    total, crowds = len(objects.crowd), int(objects.crowd.sum())
+    masks = int((objects.crowd & (objects.rles.lengths > 0)).sum())
+    allowed = 0 if draft.from_cvat else max(_FEW_CROWDS, _MOST_CROWD_SHARE * total)
+    if masks > allowed:
+        problems.add_many("mostly_crowd", masks, [str(draft.origin)])
+    elif crowds > _USUAL_CROWD_SHARE * total:
+        problems.add_many("crowd", crowds, [str(draft.origin)])

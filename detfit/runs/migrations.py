@@ -4,6 +4,17 @@ from typing import Any
 
 from detfit.config.checking import flatten, missing_keys, nest
 
+# The repairs and refusals that came with data.ignore_problems. Without them, a stored run reads its data as it did.
+_LATER_PROBLEMS = [
+    "angle_column", "background_shape", "centres_or_corners", "class_masks", "conflicting_records", "corners_or_sides",
+    "count_without_names", "duplicate_annotation", "four_corners", "garbled_name", "guessed_class", "inner_part",
+    "keypoints_or_polygon", "lost_objects", "mask_background", "mostly_clipped", "mostly_crowd", "mostly_tiny",
+    "negative_extent", "no_training_split", "numbered_classes", "other_class_list", "palette_255", "respelled_class",
+    "separate_regions", "several_annotations", "several_images", "several_labels", "shared_image", "smoothed_mask",
+    "split_by_folder", "unlabelled_images", "unlabelled_split", "unmatched_images", "unopened_task", "unused_labels",
+    "val_is_train", "wrong_scaling",
+]  # fmt: skip
+
 ADDED_KEYS: dict[str, Any] = {
     "compile": False,
     "size_buckets": None,
@@ -41,6 +52,9 @@ ADDED_KEYS: dict[str, Any] = {
     "data.group_by": "name",
     "data.leaked_images": "keep",
     "data.undeclared_classes": "background",
+    "data.repair": [],
+    "data.ignore_problems": _LATER_PROBLEMS,
+    "data.class_field": None,
 }
 """Each config key or section that is newer than format 1, with the value that keeps an older run's behaviour."""
 

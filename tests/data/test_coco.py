@@ -73,7 +73,7 @@ def test_ids_as_strings_zero_and_duplicates(tmp_path):
     ]
     split, problems = only_split(write_coco(tmp_path, annotations=annotations, images=[{"id": 1}, {"id": "b"}]))
     assert [row["image_id"] for row in with_user_ids(truth_rows(split, False), split)] == [1, 1, "b"]
-    assert problems == {"kept_duplicate": 1}
+    assert problems == {"duplicate_annotation": 1}
 
 
 @pytest.mark.parametrize("size", [None, -1, 0])

@@ -10,7 +10,7 @@ import pytest
 
 from detfit.config.compose import compose
 from detfit.data.formats.names import split_named_in
-from detfit.data.intake import announce, load_dataset
+from detfit.data.intake import load_dataset
 from detfit.errors import UserError
 from tests.data.exports import export, mask_of, write_json
 from tests.data.test_layouts import ROW, files, write_voc, write_yolo
@@ -73,11 +73,11 @@ def test_coco_boxes_are_read_as_the_file_settles_them(tmp_path, annotation, prob
         ([[50, 20, 0.3, 0.4], [60, 20, 0.3, 0.4], BOX], "mostly_tiny"),
     ],
 )
-def test_doubtful_coordinates_are_questioned(tmp_path, messages, boxes, doubt):
+def test_doubtful_coordinates_are_refused(tmp_path, boxes, doubt):
     dataset = load(write_coco(tmp_path, annotations=[{"bbox": box, "area": None} for box in boxes]))
     assert dataset.problems.counts[doubt] == 2
-    announce(dataset)
-    assert next(row["message"] for row in dataset.problems.rows() if row["kind"] == doubt) in "".join(messages)
+    with pytest.raises(UserError, match=rf"data.ignore_problems=\[{doubt}\]"):
+        dataset.problems.raise_refusals()
 
 
 @pytest.mark.parametrize(("area", "pixels", "problem"), [(1100, 1100, "cut_hole"), (1200, 1200, "filled_hole")])

@@ -49,7 +49,7 @@ def disc(radius_x, radius_y):
 def test_every_format_gives_the_same_objects(tmp_path, name):
     dataset = load(export(tmp_path, name))
     assert_is_the_scene(dataset, masks=name != "csv")
-    assert dataset.problems.counts.keys() <= {"relocated_image", "single_valued_mask"}
+    assert dataset.problems.counts.keys() <= {"relocated_image", "separate_regions"}
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -316,7 +316,7 @@ def test_binary_masks_are_questioned(tmp_path):
     for stem in "ab":
         write_image(tmp_path / f"images/{stem}.jpg")
         write_png(tmp_path / f"masks/{stem}.png", two_objects(0, 255, 255))
-    assert load(tmp_path).problems.counts == {"unnamed_class": 1, "single_valued_mask": 2}
+    assert load(tmp_path).problems.counts == {"unnamed_class": 1, "separate_regions": 2}
 
 
 @pytest.mark.parametrize(

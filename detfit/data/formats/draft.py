@@ -57,6 +57,7 @@ class Draft:
     minimal: bool = False  # the format leaves out sizes, or the boxes of masks, so deriving them is no repair
     sides_as_written: bool = False  # boxes are four bare numbers, which the writer may have meant another way
     keep_duplicates: bool = False  # each object has an id, and other tools score them all
+    from_cvat: bool = False  # a COCO file that CVAT wrote
     mask_folders: frozenset[str] = frozenset()  # their pictures are annotations
 
 

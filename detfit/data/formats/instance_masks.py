@@ -57,7 +57,7 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
     if any(category.name == UNNAMED_CLASS for category in draft.categories):
         problems.add("unnamed_class", f"{path.name} ({_NO_CLASSES})")
     if len(draft.objects) > 1 and len({(item.image, item.category) for item in draft.objects}) == len(draft.objects):
-        problems.add_many("single_valued_mask", len(draft.objects), files)
+        problems.add_many("separate_regions", len(draft.objects), files)
     return replace(draft, mask_folders=folders)
 
 
