@@ -53,6 +53,10 @@ class Ragged:
     def string(self, row: int) -> str:
         return self.row(row).tobytes().decode(errors="surrogatepass")
 
+    def strings(self) -> list[str]:
+        content = self.values.tobytes()
+        return [content[start:end].decode(errors="surrogatepass") for start, end in pairwise(self.offsets.tolist())]
+
     def __getitem__(self, rows: np.ndarray) -> "Ragged":
         starts, lengths = self.offsets[rows], self.lengths[rows]
         result = Ragged.from_lengths(np.empty(lengths.sum(), self.values.dtype), lengths)
@@ -116,6 +120,7 @@ class SourceInfo:
     weight: float
     category_ids: tuple[UserId, ...]
     datasets: Mapping[str, Target] = field(default_factory=dict)  # the user's own, by split
+    fingerprints: Mapping[str, bytes] = field(default_factory=dict)  # of those datasets' items, by name
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,12 @@ class Split:
 
     def path(self, position: int) -> Path:
         return self.source(position).root / self.images.files.string(position)
+
+    def paths(self) -> list[str]:
+        """Every image's `path`, at a fraction of the cost."""
+        roots = [f"{source.root}/" for source in self.sources]
+        files = zip(self.images.sources.tolist(), self.images.files.strings(), strict=True)
+        return [file if file.startswith("/") else roots[source] + file for source, file in files]
 
     def name(self, position: int) -> str:
         """How messages refer to an image. It survives a move of the dataset."""

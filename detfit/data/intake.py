@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from detfit.data.demo import demo_root
 from detfit.data.formats.draft import class_name, same_id
 from detfit.data.formats.names import SPLITS
 from detfit.data.index import Split, UserId
+from detfit.data.leaks import training_fingerprints
 from detfit.data.problems import Problems
 from detfit.data.scaling import Scaling
 from detfit.data.sources import ReadSource, read_annotations, read_source
@@ -24,7 +26,11 @@ _PLACEHOLDER_CLASSES = ("background", "_background_", "__background__", "__ignor
 
 
 def load_dataset(config: Data, with_validation: bool = True) -> Dataset:
-    """Read every source. `with_validation` holds a validation split out of each source that has none."""
+    """Read every source.
+
+    `with_validation` divides the images as training does: a validation split is held out of each source that has none,
+    and training images that have a copy in another split are dropped.
+    """
     problems = Problems()
     sources = [read_source(source, config, problems) for source in _sources(config)]
     return _merge(sources, config, problems, with_validation)
@@ -34,6 +40,24 @@ def load_annotations(path: Path, config: Data) -> Dataset:
     """One COCO file without its images, as the split `val`."""
     problems = Problems()
     return _merge([read_annotations(path, config, problems)], config, problems, with_validation=False)
+
+
+def recall_training_images(stored: dict[str, Any], counts: dict[str, Any]) -> list[str] | None:
+    """`training_fingerprints` for a checkpoint that has none, from the dataset that its config names.
+
+    `stored` is that config's `data`, and `counts` the checkpoint's dataset fingerprint. None if the dataset is gone, or
+    if reading it would run the checkpoint's code.
+    """
+    config = Data.model_validate(stored)
+    if any(source.datasets for source in config.sources) or any(getattr(config, name).dataset for name in SPLITS):
+        return None
+    try:
+        dataset = load_dataset(config)
+    except UserError:
+        return None
+    if "train" not in dataset.splits or not set(counts["classes"]) & set(dataset.classes):
+        return None
+    return training_fingerprints(dataset)
 
 
 def announce(dataset: Dataset) -> None:

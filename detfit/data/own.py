@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from pycocotools import mask as coco_mask
 from torch import Tensor
+from torchvision.transforms.v2 import functional as F
 
 from detfit.config.fields import Target
 from detfit.config.targets import instantiate, trying
 from detfit.data.convention import EXPECTED, are_fractions, from_pair, seeded
+from detfit.data.fingerprints import appearance_of, digest_of
 from detfit.data.formats.draft import Draft, DraftCategory, DraftImage, DraftObject, DraftRle, class_name
 from detfit.data.index import Split, UserId
 from detfit.errors import UserError
@@ -31,6 +33,10 @@ class Item:
     objects: Instances  # with the dataset's own labels
     crowd: np.ndarray
     id: UserId | None
+
+    def fingerprint(self) -> bytes:
+        picture = F.to_pil_image(self.image)
+        return digest_of(picture.tobytes()) + appearance_of(picture)
 
     def equals(self, other: "Item") -> bool:
         pairs = zip(vars(self.objects).values(), vars(other.objects).values(), strict=True)
@@ -62,6 +68,11 @@ class OwnDataset:
 
 
 @dataclass
+class OwnDraft(Draft):
+    fingerprints: dict[str, bytes] = field(default_factory=dict)  # by the item's name
+
+
+@dataclass
 class OpenDatasets:
     """Each process makes its own, because a connection or an open file does not survive a fork."""
 
@@ -78,18 +89,19 @@ class OpenDatasets:
         return self._open[key][int(found[2])]
 
 
-def read(target: Target, split: str) -> Draft:
+def read(target: Target, split: str) -> OwnDraft:
     dataset = OwnDataset(target, split)
     if not (count := len(dataset.items)):
         raise UserError(f"{dataset.name} is empty. Check its arguments.")
-    draft, first, largest = Draft(Path(dataset.name)), [], torch.zeros(0)
+    draft, first, largest = OwnDraft(Path(dataset.name)), [], torch.zeros(0)
     with progress_bar(f"indexing {split}", count, "image") as bar:
         for index in range(count):
             item = dataset[index]
-            first += [item] * (index < _READ_AGAIN)
-            draft.images.append(
-                DraftImage(index if item.id is None else item.id, f"{split}[{index}]", *item.image.shape[1:])
-            )
+            if index < _READ_AGAIN:
+                first.append(item)
+            name = f"{split}[{index}]"
+            draft.images.append(DraftImage(index if item.id is None else item.id, name, *item.image.shape[1:]))
+            draft.fingerprints[name] = item.fingerprint()
             draft.objects += _objects(item, index)
             largest = torch.cat([largest, item.objects.boxes.flatten()]).sort().values[-1:]
             bar.update()
