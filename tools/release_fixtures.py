@@ -65,13 +65,15 @@ def record(folder: Path) -> None:
 
     write_shapes(folder / "data", train=6, val=4, most_objects=2)
     run("train", *RECIPE, "run_dir=finished")
-    run("train", *RECIPE, "run_dir=stopped", "stop_at_step=77")
+    run("train", *RECIPE, "run_dir=stopped", "stop_at_step=77", "save.mirror=mirror")
     run("export", "checkpoint=finished/checkpoints/last.ckpt", "output=model.safetensors")
     run("eval", "checkpoint=model.safetensors", "run_dir=eval")
     run("predict", "checkpoint=model.safetensors", "source=data/val", "run_dir=predict")
     for unneeded in ("eval/predictions.json", "*/report.html", "predict/pictures/*", "*/checkpoints/step-*"):
         for path in folder.glob(unneeded):
             path.unlink()
+    for lock in folder.glob("*/.detfit.lock"):
+        lock.unlink()
     for marker in folder.glob("*/.detfit"):  # it names the host
         marker.write_text("")
     (folder / "command.json").write_text(json.dumps(RECIPE) + "\n")
