@@ -4,10 +4,8 @@ import re
 import signal
 from collections.abc import Sequence
 
-# A URL's password, its user name where that is a token, and the value of a query parameter such as `token`.
-_URL_SECRET = re.compile(
-    r"(://[^\s/:@]*:|://(?=[^\s/:@]{20,}@))\S+(?=@)|([?&][\w-]*(?:password|pwd|secret|token|key|sig\w*)=)[^\s&]+", re.I
-)
+from detfit.redaction import redact
+
 _OUT_OF_MEMORY = re.compile("can't allocate|out of memory|OutOfMemoryError|bad_alloc|STATUS_ALLOC_FAILED")
 
 
@@ -17,7 +15,7 @@ class DetfitError(Exception):
     exit_code = 1
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UserError(DetfitError):
@@ -53,10 +51,6 @@ class StoppedError(DetfitError):
             self.exit_code = 130
 
 
-def without_secrets(text: str) -> str:
-    return _URL_SECRET.sub(r"\1\2***", text) if "://" in text else text
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """By its words: torch has a class for it only on a GPU, and its libraries have none."""
     is_native = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(repr(error))
@@ -65,4 +59,4 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+    return next(iter(redact(str(error)).strip().splitlines()), type(error).__name__)[:300]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
-from detfit.errors import without_secrets
+from detfit.redaction import redact
 
 _SECONDS_BETWEEN_LINES_IN_A_LOG = 30
 
@@ -82,8 +82,8 @@ def progress_bar(description: str, total: int, unit: str, initial: int = 0, show
 
 
 def printable(text: str) -> str:
-    """Hide passwords, and escape control characters so that a class or file name cannot drive the terminal."""
-    if (text := without_secrets(text)).isprintable():  # far quicker for long text, such as the report's pictures
+    """Hide secrets, and escape control characters so that a class or file name cannot drive the terminal."""
+    if (text := redact(text)).isprintable():  # far quicker for long text, such as the report's pictures
         return text
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 

@@ -23,7 +23,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from detfit.config.auto import AUTO, STAND_INS, auto_keys, with_values
-from detfit.config.checking import check, flatten, unknown_key
+from detfit.config.checking import flatten, unknown_key
+from detfit.config.environment import find_interpolations, with_interpolations
 from detfit.config.schema import OWN_BACKBONE, Config
 from detfit.config.targets import add_to_import_path
 from detfit.errors import UserError, first_line
@@ -71,11 +72,12 @@ def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> R
         add_to_import_path(str(config_dir))
 
     try:
-        values = _run_hydra(arguments + _search(config_dir))
+        values, interpolations = _run_hydra(arguments + _search(config_dir))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error, overrides, config_dir)) from None
     auto = auto_keys(values)
-    return Request(check(with_values(values, {key: STAND_INS[key] for key in auto})), tuple(overrides), auto)
+    config = with_interpolations(with_values(values, {key: STAND_INS[key] for key in auto}), interpolations)
+    return Request(config, tuple(overrides), auto)
 
 
 def as_override(key: str, value: Any) -> list[str]:
@@ -114,10 +116,12 @@ def _shipped() -> Path:
     return Path(str(resources.files("detfit.configs")))
 
 
-def _run_hydra(arguments: list[str]) -> dict[str, Any]:
+def _run_hydra(arguments: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values, and the interpolations of those that come from the environment."""
     with _callers_hydra_set_aside(), hydra.initialize_config_module("detfit.configs", version_base="1.3"):
         composed = hydra.compose("config", arguments)
-        return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        return values, find_interpolations(composed, values)
 
 
 @contextmanager
@@ -198,7 +202,7 @@ def _explain(error: Exception, overrides: Sequence[str], config_dir: Path | None
             return f"An experiment is added with a plus sign. Write +{override}."
         if f"Could not override '{key}'" in str(error) or (unparsed and re.fullmatch(r"\+*[\w.]+", override)):
             groups = [other for other in overrides if _key(other) in GROUPS and other != override]
-            known = flatten(_run_hydra(groups + _search(config_dir)))
+            known = flatten(_run_hydra(groups + _search(config_dir))[0])
             if key.startswith("backbone.") and known.get("backbone.kind") == "builtin":
                 return f"{OWN_BACKBONE}."
             if not unparsed or key not in [*known, *GROUPS]:

@@ -13,7 +13,7 @@ from pydantic import (
     Field,
 )
 
-from detfit.errors import without_secrets
+from detfit.redaction import redact_url
 
 _TARGET_KEYS = ("_args_", "_partial_", "_object_", "_convert_", "_recursive_")
 
@@ -43,8 +43,8 @@ def _absolute(path: str) -> str:
 
 
 def _url_or_absolute(location: str) -> str:
-    if without_secrets(location) != location:
-        raise ValueError(f"{location} holds a secret, which would be stored. Put the credentials in the environment")
+    if (address := location.partition("?")[0]) != redact_url(address):
+        raise ValueError(f"{location} holds a password. Put the credentials in the environment")
     return location if "://" in location else _absolute(_local(location))
 
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from detfit.config.checking import check, flatten, nest
 from detfit.config.compose import Request
+from detfit.config.environment import resolve_again, stored_interpolations, with_interpolations
 from detfit.config.fields import Kind
 from detfit.config.schema import Config
-from detfit.config.secrets import hide_secrets, restore_secrets
+from detfit.config.secrets import hide_secrets
 from detfit.config.targets import add_to_import_path, targets_in
 from detfit.errors import UserError
 from detfit.messages import command_line, listing, logger
@@ -37,6 +38,7 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
     requested, kept, old = flatten(request.config.model_dump(mode="json")), flatten(stored), check(stored)
     repeated = [group for group, option in request.options.items() if _was_chosen(group, option, stored_typed_keys)]
     merged: dict[str, Any] = {}
+    interpolations: dict[str, str] = {}
     ignored = []
     for key in kept | requested:
         least = max(0, _narrowness(key, stored_typed_keys))
@@ -50,6 +52,9 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
         origin = requested if asked else kept
         if key in origin:
             merged[key] = origin[key]
+        if asked:
+            typed_ones = request.config.interpolations.items()
+            interpolations |= {inner: text for inner, text in typed_ones if f"{inner}.".startswith(f"{key}.")}
     if ignored:
         logger.warning(f"The run keeps its stored recipe. A new run would differ in {listing(ignored)}.")
 
@@ -67,7 +72,9 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
             f"  {command_line(command, *folder, *request.overrides, 'trust_code=true')}"
         )
     add_to_import_path(merged["config_dir"])
-    return check(values | restore_secrets(run))
+    unresolved = stored_interpolations(values)
+    values |= resolve_again(run, unresolved, trusted)
+    return with_interpolations(values, interpolations | unresolved)
 
 
 def typed_so_far(request: Request, stored_typed_keys: Sequence[str]) -> list[str]:
@@ -77,9 +84,11 @@ def typed_so_far(request: Request, stored_typed_keys: Sequence[str]) -> list[str
 
 
 def changes(stored: dict[str, Any], config: Config, kind: Kind) -> list[Change]:
-    old, new = flatten(hide_secrets(stored)), flatten(config.plain())
-    keys = [key for key in old | new if (old.get(key) != new.get(key)) and config.kind_of(key) is kind]
-    return [Change(key, old.get(key), new.get(key)) for key in keys]
+    """In the stored form, without secrets. Format 1 holds the values of interpolations, which is no change."""
+    old, new = flatten(hide_secrets(stored, {})), flatten(config.plain())
+    old_values, new_values = flatten(stored), flatten(config.model_dump(mode="json"))
+    keys = [key for key in old | new if old.get(key) != new.get(key) and old_values.get(key) != new_values.get(key)]
+    return [Change(key, old.get(key), new.get(key)) for key in keys if config.kind_of(key) is kind]
 
 
 def _was_chosen(group: str, option: str, typed_keys: Sequence[str]) -> bool:

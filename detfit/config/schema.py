@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
+    PrivateAttr,
     StrictInt,
     Tag,
     model_validator,
@@ -33,6 +34,7 @@ from detfit.config.fields import (
     as_list,
 )
 from detfit.config.secrets import hide_secrets
+from detfit.redaction import redact_url
 
 OWN_BACKBONE = "This model brings its own backbone, which can only be frozen. Remove the other backbone settings"
 _BUCKETS_TO_COMPILE = 6
@@ -40,6 +42,8 @@ _AUTO_PASS_SIZE = 4
 
 
 def _as_url(location: str) -> str:
+    if redact_url(location) != location:
+        raise ValueError(f"{location} holds a secret, which would be stored. Put the credentials in the environment")
     return location if "://" in location else f"file://{location}"
 
 
@@ -383,6 +387,9 @@ class Config(Section):
     to: Placement[Literal["coco", "yolo", "labelme"] | None]
     pictures: Placement[bool]
 
+    # By key, what is stored in place of a value that came from the environment.
+    _interpolations: dict[str, str] = PrivateAttr(default_factory=dict)
+
     @model_validator(mode="before")
     @classmethod
     def _settle_buckets(cls, values: Any) -> Any:
@@ -416,7 +423,17 @@ class Config(Section):
 
     def plain(self) -> dict[str, Any]:
         """As nested dicts and lists, without secrets: the form that is printed, stored and sent to loggers."""
-        return hide_secrets(self.model_dump(mode="json"))
+        return hide_secrets(self.model_dump(mode="json"), self._interpolations)
+
+    @property
+    def interpolations(self) -> dict[str, str]:
+        return dict(self._interpolations)
+
+    def storing(self, interpolations: dict[str, str]) -> Self:
+        """A copy whose `plain` form has these in place of their keys' values."""
+        copy = self.model_copy()
+        copy._interpolations = interpolations
+        return copy
 
     @property
     def pass_size(self) -> int:
@@ -428,10 +445,6 @@ class Config(Section):
         """The logged name that decides which checkpoint is the best."""
         name = self.val.monitor or ("segm_ap" if self.model.masks else "bbox_ap")
         return f"val/{name}" if name.startswith(("bbox_", "segm_", "best_f1")) or name in self.val.metrics else name
-
-    @property
-    def maximises(self) -> bool:
-        return "loss" not in self.monitor if self.val.mode == "auto" else self.val.mode == "max"
 
     @property
     def validates_loss(self) -> bool:

@@ -1,52 +1,69 @@
-"""A secret of a logger, callback or dataset is stored as an environment variable's name, and read from there again."""
+"""The form in which a config is stored and printed: with the name of an environment variable for each secret."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from detfit.errors import UserError, without_secrets
+from detfit.redaction import conceal, redact_url
+
+VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 _SECRET_KEY = re.compile(
-    r"[._-](password|passwd|secret|token|(api|access|secret)_?key|authorization|webhook\w*)$", re.I
+    r"[._-](password|passwd|secret|token|(api|access|secret)_?key|authorization|webhook\w*)$", re.IGNORECASE
 )
-_MAY_BE_SECRET = re.compile(r"(logger|callbacks|data\..+\.dataset|val\.metrics)\.")
-_MLFLOW_KEY = "logger.tracking_uri"
+_DOWNLOAD_KEYS = ("resume", "init_from", "checkpoint", "baseline")  # a resume never reads these again
 
 
-def hide_secrets(values: dict[str, Any]) -> dict[str, Any]:
-    def hide(key: str, text: str) -> str:
-        if _variable_in(text) or not ((text and _SECRET_KEY.search(key)) or without_secrets(text) != text):
-            return text
-        own = "MLFLOW_TRACKING_URI" if key == _MLFLOW_KEY else re.sub(r"\W", "_", key).upper()
-        return f"${{oc.env:{next((name for name in (own, *sorted(os.environ)) if os.getenv(name) == text), own)}}}"
+def hide_secrets(values: dict[str, Any], interpolations: Mapping[str, str]) -> dict[str, Any]:
+    """`interpolations` go in place of their keys' values. A secret that was typed out gets a variable's name too."""
 
-    return _with_strings_changed(values, hide)
+    def hide(key: str, value: Any) -> Any:
+        shown = value if value is None else interpolations.get(key, value)
+        if not isinstance(shown, str):
+            return shown
+        if key in _DOWNLOAD_KEYS:
+            return redact_url(shown)
+        typed = VARIABLE.sub("", shown)
+        is_named_secret = typed == shown != "" and _SECRET_KEY.search(key) and is_argument(values, key)
+        if is_named_secret or redact_url(typed) != typed:
+            conceal(value)
+            return variable_for(key, value)
+        return shown
 
-
-def restore_secrets(values: dict[str, Any]) -> dict[str, Any]:
-    def restore(key: str, text: str) -> str:
-        # Elsewhere in a built-in logger, which needs no trust_code, a checkpoint could send any variable to its server.
-        trusted = key == _MLFLOW_KEY or not key.startswith("logger.") or "_target_" in values["logger"]
-        if not trusted or not (name := _variable_in(text)):
-            return text
-        if name not in os.environ:
-            raise UserError(f"{key} holds a secret, so it was not stored. Set the environment variable {name} to it.")
-        return os.environ[name]
-
-    return _with_strings_changed(values, restore)
+    return map_leaves(values, hide, whole=interpolations)
 
 
-def _variable_in(text: str) -> str | None:
-    return found[1] if (found := re.fullmatch(r"\$\{oc\.env:(\w+)\}", text)) else None
+def variable_for(key: str, secret: object) -> str:
+    """The interpolation of the variable that holds the secret, or else of the one that a resume will ask for."""
+    own = "MLFLOW_TRACKING_URI" if key == "logger.tracking_uri" else re.sub(r"\W", "_", key).upper()
+    name = next((name for name in (own, *sorted(os.environ)) if os.getenv(name) == secret), own)
+    return f"${{oc.env:{name}}}"
 
 
-def _with_strings_changed(values: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+def is_argument(values: Any, key: str) -> bool:
+    """Whether a dotted key lies inside a `_target_`, where it goes to the user's own code."""
+    for name in key.split(".")[:-1]:
+        values = values[int(name)] if isinstance(values, list) else values.get(name, {})
+        if isinstance(values, dict) and "_target_" in values:
+            return True
+    return False
+
+
+def map_leaves(values: dict[str, Any], change: Callable[[str, Any], Any], whole: Collection[str] = ()) -> Any:
+    """A copy with `change(dotted key, value)` for each value, also inside lists. The keys in `whole` are not opened."""
+
     def visit(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key not in whole:
             return {name: visit(f"{key}.{name}", item) for name, item in value.items()}
-        if isinstance(value, list):
+        if isinstance(value, list) and key not in whole:
             return [visit(f"{key}.{number}", item) for number, item in enumerate(value)]
-        return change(key, value) if isinstance(value, str) and _MAY_BE_SECRET.match(key) else value
+        return change(key, value)
 
     return {section: visit(section, value) for section, value in values.items()}
+
+
+def leaves(values: dict[str, Any], whole: Collection[str] = ()) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_leaves(values, found.__setitem__, whole)
+    return found

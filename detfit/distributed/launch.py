@@ -34,6 +34,7 @@ from detfit.distributed.watchdog import Hang, Watchdog
 from detfit.errors import BrokenJobError, DetfitError, StoppedError
 from detfit.garbage import collector_paused
 from detfit.messages import exit_now, listing, outlive_the_reader
+from detfit.redaction import CONCEALED
 
 T = TypeVar("T")
 _LOOPBACK = "127.0.0.1"
@@ -98,7 +99,7 @@ def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: f
             store = dist.TCPStore(
                 _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
-            payload = pickle.dumps((work, GIVEN))
+            payload = pickle.dumps((work, GIVEN, CONCEALED))
             for rank in ranks:
                 rank.hand_over(payload)
             del payload
@@ -192,8 +193,9 @@ def _rank_main(context: RankContext, pipe: Connection, port: int, threads: int) 
             connected(context, group_store),
         ):
             with context.activity.during("set-up", long_call=True), collector_paused():
-                work, given = pickle.loads(pipe.recv_bytes())
+                work, given, concealed = pickle.loads(pipe.recv_bytes())
                 GIVEN.update(given)
+                CONCEALED.update(concealed)
             pipe.send(work(context))
     except BaseException as error:
         claim_failure(store, as_failure(error, context.rank, context.activity.phase))

@@ -117,7 +117,7 @@ def weights_file(path: Path) -> bytes:
     """A checkpoint's validated weights as safetensors, with its description in the metadata."""
     checkpoint = read_checkpoint(path)
     tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in checkpoint.validated_weights.items()}
-    stored = read_tensor_file(path)["detfit"] | {"config": hide_secrets(checkpoint.config)}
+    stored = read_tensor_file(path)["detfit"] | {"config": hide_secrets(checkpoint.config, {})}
     description = {"global_step": checkpoint.step, "detfit": stored}
     return safetensors.torch.save(tensors, {"detfit": json.dumps(description)})
 

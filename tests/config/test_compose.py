@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from pathlib import Path
 
 import hydra
 import pytest
@@ -201,4 +202,6 @@ def test_mlflows_password_is_not_stored_and_comes_from_the_environment_again(mon
 def test_a_checkpoint_cannot_send_a_variable_to_its_own_server():
     stored = compose(["logger=mlflow", "image_size=64"]).config.plain()
     stored["logger"]["experiment"] = "${oc.env:HOME}"
-    assert inherit(compose([]), stored, [], "train").logger.experiment == "${oc.env:HOME}"
+    with pytest.raises(UserError, match="would send that variable to a server"):
+        inherit(compose([]), stored, [], "train")
+    assert inherit(compose(["trust_code=true"]), stored, [], "train").logger.experiment == str(Path.home())
