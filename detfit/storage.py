@@ -1,8 +1,10 @@
 """Writing files so that a kill or a full disk never costs the version before."""
 
+import hashlib
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +14,9 @@ from platformdirs import user_cache_dir
 
 from detfit.errors import OutageError, UserError, first_line
 
+_LONGEST_NAME_BYTES = 255
 PARTIAL_SUFFIX = ".partial"
-OUTPUT_MARKER = ".detfit"  # in every output folder; it names the process that writes there
+OUTPUT_MARKER = ".detfit"  # in every output folder
 
 
 @contextmanager
@@ -52,6 +55,21 @@ def atomic_copy(source: Path, path: Path) -> None:
         shutil.copyfileobj(original, copy)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What a kill has left of `atomic_write`, in a folder that nobody is writing to."""
+    for path in folder.glob(f"{OUTPUT_MARKER}.*{PARTIAL_SUFFIX}"):
+        path.unlink()
+
+
+def with_ending(path: Path, ending: str) -> Path:
+    """`ending` appended to the name. Where that is too long for a file system, a hash stands for the name's end."""
+    name, room = os.fsencode(path.name), _LONGEST_NAME_BYTES - len(os.fsencode(ending))
+    if len(name) <= room:
+        return path.with_name(path.name + ending)
+    digest = hashlib.sha256(name).hexdigest()[:8]
+    return path.with_name(f"{name[: room - len(digest) - 1].decode(errors='ignore')}~{digest}{ending}")
+
+
 def write_json(path: Path, value: object, indent: int | None = 2) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n")
@@ -85,7 +103,8 @@ def cache_folder() -> Path:
 
 
 def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    """Not made from the file's own name, which may be as long as a name can be."""
+    return path.with_name(f"{OUTPUT_MARKER}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
 
 def _publish(partial: Path, path: Path) -> None:

@@ -1,14 +1,17 @@
 """`detfit check`: what a dataset holds, and what is wrong with it."""
 
 import os
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
+
+import msgspec
+from PIL import Image
 
 from detfit.config.compose import Request, compose
 from detfit.config.schema import Config
 from detfit.data.contrast import settle_scaling
 from detfit.data.dataset import Dataset
-from detfit.data.formats.documents import read_head
 from detfit.data.images import MAX_PIXELS
 from detfit.data.inspection import augmented_sheet, class_counts, decode_everything, object_sizes
 from detfit.data.intake import load_dataset
@@ -20,19 +23,26 @@ from detfit.errors import UserError
 from detfit.messages import logger, printable, progress_bar, table
 from detfit.models.build import ModelSpec, describe_network, resize_for
 from detfit.planning.plan import Plan
-from detfit.runs.folder import locked, new_folder
-from detfit.storage import atomic_write, make_folder, write_json
+from detfit.runs.outputs import output_folder, require_new_file
+from detfit.storage import atomic_write, make_folder, with_ending, write_json
 from detfit.training.setup.own_parts import try_transforms
 from detfit.training.setup.prepare import plan_run
 
 _MOST_THREADS = 16
+_REPORT_KEYS = {"classes", "splits", "problems", "class_counts", "object_sizes", "has_masks"}
+_SAMPLES_COMMENT = b"detfit check"
 
 
 def run(request: Request) -> dict[str, Any]:
     """Returns what it writes as JSON. A dataset that `train` would refuse is reported first, and then raises."""
+    with ExitStack() as held:
+        return _check(request, held)
+
+
+def _check(request: Request, held: ExitStack) -> dict[str, Any]:
     config = request.config
     listed = settle_scaling(load_dataset(config.data, with_validation=False), request.auto_keys)
-    output = _output_path(config)
+    output, sheet = _output_paths(config, held)
     largest = max(int(split.images.sizes.prod(axis=1).max()) for split in listed.splits.values())
     threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, MAX_PIXELS // largest))
     with progress_bar("decoding", sum(map(len, listed.splits.values())), "image") as bar:
@@ -58,9 +68,9 @@ def run(request: Request) -> dict[str, Any]:
     if plan is None:
         raise UserError(str(refusal))
     warn_of_sided_classes(dataset.classes, plan.config.augment)
-    sheet = output.with_name(f"{output.stem}_samples.jpg")
+    samples = augmented_sheet(dataset.with_scaling(Scaling.of(plan.config.data)), plan.config)
     with atomic_write(sheet) as file:
-        augmented_sheet(dataset.with_scaling(Scaling.of(plan.config.data)), plan.config).save(file, "JPEG", quality=90)
+        samples.save(file, "JPEG", quality=90, comment=_SAMPLES_COMMENT)
     logger.info(f"Report: {output}\nAugmented samples with their labels: {sheet}")
     return report
 
@@ -88,16 +98,31 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
     return plan, "\n".join(advice + [str(plan)] * bool(plan.choices))
 
 
-def _output_path(config: Config) -> Path:
+def _output_paths(config: Config, held: ExitStack) -> tuple[Path, Path]:
+    """Of the report and of the samples. Each may replace only what an earlier `check` wrote."""
     if config.output is None:
-        folder = Path(config.run_dir) if config.run_dir else new_folder("check")
-        with locked(folder):  # which marks it as output, not data
-            return folder / "check.json"
-    output = Path(config.output)
-    if output.is_dir() or (output.exists() and not read_head(output).startswith('{\n  "classes"')):
-        raise UserError(f"output={output} exists, and is not an earlier report of check. Choose another file name.")
-    make_folder(output.parent, "output")
-    return output
+        report = held.enter_context(output_folder(config.run_dir, "check", ())) / "check.json"
+    else:
+        report = Path(config.output)
+    samples = with_ending(report.with_suffix(""), "_samples.jpg")
+    if not _is_report(report):
+        require_new_file(report)
+    if not _is_samples(samples):
+        require_new_file(samples)
+    make_folder(report.parent, "output")
+    return report, samples
+
+
+def _is_report(path: Path) -> bool:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw]).keys() >= _REPORT_KEYS
+    return False
+
+
+def _is_samples(path: Path) -> bool:
+    with suppress(OSError), Image.open(path, formats=["JPEG"]) as image:
+        return image.info.get("comment") == _SAMPLES_COMMENT
+    return False
 
 
 def _summary(report: dict[str, Any], dataset: Dataset, refused: bool) -> str:

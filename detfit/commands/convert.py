@@ -1,6 +1,7 @@
 """`detfit convert`: the dataset as it was read and repaired, written as COCO, YOLO or LabelMe."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from detfit.data.writers.dataset import WRITERS, write_dataset
 from detfit.data.writers.records import Categories, LabelledImage
 from detfit.errors import UserError
 from detfit.messages import logger, progress_bar
-from detfit.runs.folder import locked, require_empty, staged
+from detfit.runs.folder import claimed
+from detfit.runs.outputs import require_empty, staged
 
 
 def run(request: Request) -> None:
@@ -22,7 +24,7 @@ def run(request: Request) -> None:
     if config.to is None or config.output is None:
         raise UserError(f"convert needs to={'|'.join(WRITERS)}, and output=DIR, a new or empty folder.")
     output = Path(config.output)
-    require_empty(output, "output")
+    require_empty(output)
     dataset = load_dataset(config.data, with_validation=False)
     for name, split in dataset.splits.items():
         if any(name in source.datasets for source in split.sources):
@@ -33,7 +35,7 @@ def run(request: Request) -> None:
     dataset = settle_scaling(dataset, request.auto_keys)  # for the images that have to be saved anew
     announce(dataset)
     splits = {name: _labelled_images(split, name) for name, split in dataset.splits.items()}
-    with locked(output, "output"), staged(output) as folder:
+    with claimed(output, "output", partial(require_empty, output)), staged(output) as folder:
         categories = Categories(list(dataset.classes), dataset.category_ids)
         write_dataset(folder, config.to, splits, categories, dataset.apply_exif, dataset.scaling)
     logger.info(f"Wrote {output}.")

@@ -18,8 +18,8 @@ from detfit.doctor.supervisor import Supervisor
 from detfit.doctor.trials import NotApplicableError, TrialError, Trials
 from detfit.errors import DetfitError, UserError
 from detfit.messages import listing, printable
-from detfit.runs.folder import output_folder
-from detfit.storage import atomic_write, make_folder
+from detfit.runs.outputs import new_file, output_folder, require_new_file
+from detfit.storage import make_folder
 
 _KEYS = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "guards.hang_seconds", "run_dir", "output")
 _HANG_SECONDS = 60  # in place of a real run's ten minutes
@@ -43,14 +43,13 @@ def run(request: Request, only: Sequence[str] = ()) -> None:
 
     with supervisor.leading(), output_folder(config.run_dir, "doctor", (_REPORT, _TRIALS)) as folder:
         output = Path(config.output or folder / _REPORT)
-        if output.exists():
-            raise UserError(f"{output} exists. Remove it, or choose another output.")
+        require_new_file(output)
         make_folder(output.parent, "output")
         make_folder(folder / _TRIALS, "run_dir")
         trials = Trials(supervisor, train.run, topology, folder / _TRIALS, hang_seconds)
         rows = {name: _row(name, trials) for name in CHECKS if name in only or not only}
         failed = [name for name, row in rows.items() if row["status"] == "failed"]
-        with atomic_write(output) as file:  # msgspec writes null for a value that is not finite
+        with new_file(output) as file:  # msgspec writes null for a value that is not finite
             file.write(msgspec.json.format(msgspec.json.encode({"failed": failed, "checks": rows})) + b"\n")
         remedies = "".join(f"\n{name}: {rows[name]['remedy']}\n" for name in failed)
         print(printable(f"{remedies}\nReport: {output}"), flush=True)

@@ -1,6 +1,7 @@
 """`detfit export`: an ONNX graph that has been checked against PyTorch, or a small file of weights."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from detfit.errors import UserError, first_line
 from detfit.inference.stored import StoredModel, checkpoint_path, open_model
 from detfit.messages import logger
 from detfit.models.build import resize_for
-from detfit.runs.checkpoints import weights_file
-from detfit.storage import atomic_write, make_folder
+from detfit.runs.checkpoints import read_checkpoint
+from detfit.runs.exports import weights_file
+from detfit.runs.identity import Identity
+from detfit.runs.outputs import new_file, require_new_file
 
 
 def run(request: Request) -> None:
@@ -21,17 +24,16 @@ def run(request: Request) -> None:
         raise UserError(
             "export needs checkpoint=CKPT, and output=MODEL.onnx or, for the weights alone, output=MODEL.safetensors."
         )
-    if output.exists():
-        raise UserError(f"{output} exists. Remove it, or choose another output.")
-    make_folder(output.parent, "output")
+    require_new_file(output)
+    checkpoint = read_checkpoint(checkpoint_path(config.checkpoint))
     as_onnx = output.suffix == ".onnx"
-    content = _onnx(open_model(request, "export")) if as_onnx else weights_file(checkpoint_path(config.checkpoint))
-    with atomic_write(output) as file:
+    content = _onnx(open_model(request, "export"), checkpoint.run) if as_onnx else weights_file(checkpoint)
+    with new_file(output) as file:
         file.write(content)
     logger.info(f"Wrote {output} ({len(content) / 2**20:.0f} MB).")
 
 
-def _onnx(stored: StoredModel) -> bytes:
+def _onnx(stored: StoredModel, run: Identity) -> bytes:
     try:
         from detfit.models.onnx_graph import to_onnx
     except ImportError as error:
@@ -51,6 +53,7 @@ def _onnx(stored: StoredModel) -> bytes:
         "classes": stored.spec.classes,
         "category_ids": stored.spec.category_ids,
         "threshold": stored.threshold,
+        "run": asdict(run),
     }
     about |= {name: value for name, value in scaling._asdict().items() if value}
     if (tiles := stored.config.tiles).size:

@@ -19,8 +19,9 @@ from detfit.inference.sources import ImageFiles, find_source
 from detfit.inference.stored import open_model
 from detfit.messages import logger
 from detfit.models.precision import limit_kernel_caches
-from detfit.runs.folder import output_folder, require_shared, staged
 from detfit.runs.journal import JOURNAL, Journal
+from detfit.runs.locks import require_shared
+from detfit.runs.outputs import output_folder, staged
 from detfit.training.setup.joining import require_same_request
 
 _OUTPUTS = (PREDICTIONS, IMAGES, UNCERTAIN, PICTURES, PRELABELS, JOURNAL)

@@ -1,15 +1,19 @@
-"""`detfit train --multirun`: one run after another, each on all the ranks and in a folder of its own."""
+"""`detfit train --multirun`: one run after another, each on all the ranks with a folder and a mirror of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from detfit.commands import train
 from detfit.config.commands import request_for
 from detfit.config.compose import as_override, expand_sweep
+from detfit.config.schema import Config
 from detfit.distributed.topology import find_topology
-from detfit.errors import DetfitError, StoppedError, UserError
+from detfit.errors import DetfitError, OutageError, StoppedError, UserError
 from detfit.messages import logger, table
-from detfit.runs.folder import new_folder
+from detfit.runs.folder import new_folder, run_in
+from detfit.runs.identity import Contents, require_empty_or_own
+from detfit.runs.mirror import Mirror
 
 
 def run(overrides: Sequence[str], config_dir: str | None) -> None:
@@ -21,13 +25,14 @@ def run(overrides: Sequence[str], config_dir: str | None) -> None:
     if any(config.resume not in (None, "auto") or (config.resume and not config.run_dir) for config in configs):
         raise UserError("A sweep is resumed by repeating its command with resume=auto run_dir=SWEEP_DIR.")
     folder = Path(configs[0].run_dir or new_folder("sweep"))
+    _require_no_run(folder, {config.save.mirror for config in configs if config.save.mirror})
     rows: list[list[object]] = [["trial", "best", "folder"]]
     failures = []
     for number, (trial, config) in enumerate(zip(trials, configs, strict=True)):
         varied = " ".join(override for override in trial if not all(override in other for other in trials))
         logger.info(f"Trial {number + 1} of {len(trials)}: {varied}")
         try:
-            request = request_for("train", trial + as_override("run_dir", folder / str(number)), config_dir)
+            request = request_for("train", trial + _own_places(config, folder, number), config_dir)
             best = train.run(request).best_score
             outcome = "-" if best is None else f"{config.monitor} {best:.4f}"
         except StoppedError:
@@ -40,3 +45,23 @@ def run(overrides: Sequence[str], config_dir: str | None) -> None:
     print(table(rows), flush=True)
     if failures:
         raise type(failures[0])(f"{len(failures)} of {len(trials)} trials failed. The reasons are above.")
+
+
+def _require_no_run(folder: Path, mirrors: Iterable[str]) -> None:
+    """The trials go into numbered places under these, which are not to lie inside another run."""
+    require_empty_or_own(folder, Contents(run_in(folder)), None, "Choose another run_dir.")
+    for url in mirrors:
+        with suppress(OutageError):  # each trial decides whether it can do without
+            found = Mirror(url).contents()
+            others = [name for name in found.files if not name.isdigit()]
+            require_empty_or_own(f"The mirror {url}", found._replace(files=others), None, "Choose another save.mirror.")
+
+
+def _own_places(config: Config, folder: Path, number: int) -> list[str]:
+    """An environment variable in either stays an interpolation."""
+    interpolations = config.interpolations
+    overrides = as_override("run_dir", f"{interpolations.get('run_dir', folder)}/{number}")
+    if config.save.mirror:
+        mirror = interpolations.get("save.mirror", config.save.mirror)
+        overrides += as_override("save.mirror", f"{mirror.rstrip('/')}/{number}")
+    return overrides

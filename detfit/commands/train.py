@@ -14,12 +14,12 @@ from detfit.distributed.watchdog import Watchdog
 from detfit.messages import logger
 from detfit.models.build import resize_for
 from detfit.models.precision import limit_kernel_caches
-from detfit.runs.folder import how_to_resume
+from detfit.runs.folder import REPORT, how_to_resume
 from detfit.runs.state import TrainResult
 from detfit.training.fit import fit
 from detfit.training.setup.checks import check_shared_memory
 from detfit.training.setup.job import Job
-from detfit.training.setup.joining import hand_newest_run_to_rank_0, require_same_request, share_job
+from detfit.training.setup.joining import newest_run_of_other_nodes, require_same_request, share_job
 from detfit.training.setup.prepare import prepare
 from detfit.training.setup.restarts import with_restarts
 
@@ -40,10 +40,11 @@ def _launch(job: Job, topology: Topology) -> TrainResult:
 
 def _join_and_fit(request: Request, context: RankContext, watchdog: Watchdog) -> TrainResult:
     require_same_request(request)
-    if request.config.resume == "auto" and request.config.run_dir:
-        hand_newest_run_to_rank_0(Path(request.config.run_dir), context.activity)
     with ExitStack() as held:
-        job = share_job(partial(prepare, request, context.topology, held), context.activity)
+        handed_over = None
+        if request.config.resume == "auto" and request.config.run_dir:
+            handed_over = newest_run_of_other_nodes(Path(request.config.run_dir), context.activity, held)
+        job = share_job(partial(prepare, request, context.topology, held, handed_over), context.activity)
         if not isinstance(job, Job):
             return job
         watchdog.limit = job.config.guards.hang_seconds  # a resume inherits it
@@ -58,8 +59,7 @@ def _fit(job: Job, context: RankContext) -> TrainResult:
     if not result.finished:
         logger.info(how_to_resume(result.run_dir, result.step))
     elif result.best_score is not None:
-        logger.info(
-            f"Done. The best {job.config.monitor} is {result.best_score:.3f}: {result.best_checkpoint}\n"
-            f"Report: {result.run_dir / 'report.html'}"
-        )
+        logger.info(f"Done. The best {job.config.monitor} is {result.best_score:.3f}: {result.best_checkpoint}")
+        if (result.run_dir / REPORT).exists():
+            logger.info(f"Report: {result.run_dir / REPORT}")
     return result

@@ -44,7 +44,8 @@ def find_interpolations(composed: DictConfig, values: dict[str, Any]) -> dict[st
         return f"@env/{name}@"
 
     OmegaConf.register_new_resolver("detfit.env_mark", mark, replace=True)
-    marked, resolved, found = OmegaConf.create(map_leaves(raw, _with_marks)), leaves(values, whole=written), {}
+    marked, resolved = OmegaConf.create(map_leaves(raw, _with_marks)), leaves(values, whole=written)
+    found: dict[str, str] = {}
     for key in written:
         read.clear()
         result = None

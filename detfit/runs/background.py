@@ -6,54 +6,81 @@ from collections import deque
 from collections.abc import Callable
 
 from detfit.distributed.activity import Activity
-from detfit.errors import first_line
+from detfit.errors import UserError, first_line
 from detfit.messages import logger
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 5
+_SLOW_CALL_SECONDS = 30
+_SECONDS_AFTER_A_SIGNAL = 8  # schedulers kill a job some 30 s after they have signalled it
 
 
 class Background:
     """Makes calls in order, on a thread of its own. One that fails is repeated until it works."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._failing, self._done = name, False, 0
+        self._name, self._progress_at = name, 0.0
+        self._failure: Exception | None = None
         self._calls: deque[Callable[[], object]] = deque()
         self._added = threading.Semaphore(0)
+        self._closed = threading.Event()
         threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    @property
+    def cause(self) -> str:
+        """Why calls are not getting done."""
+        if (failure := self._failure) is None:
+            return "it does not answer"
+        return str(failure) if isinstance(failure, UserError) else first_line(failure.__cause__ or failure)
 
     def add(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
         self._added.release()
 
-    def wait(self, seconds: float, activity: Activity) -> bool:
-        """Whether all calls got done. Gives up after `seconds` without one, and after a signal at the first failure."""
-        done, since = self._done, time.monotonic()
-        while self._calls and time.monotonic() - since < seconds and not (self._failing and activity.stop_signal):
+    def note_progress(self) -> None:
+        """For a long call to show that it is not stuck."""
+        self._progress_at = time.monotonic()
+
+    def wait(self, outage_seconds: float, activity: Activity) -> bool:
+        """Whether all calls got done. It waits for as long as they make progress."""
+        self.note_progress()
+        while self._calls and time.monotonic() - self._progress_at < self._time_limit(outage_seconds, activity):
             with activity.during("saving"):
                 time.sleep(0.01)
-            if self._done > done:
-                done, since = self._done, time.monotonic()
         return not self._calls
 
+    def close(self) -> None:
+        """Try nothing again. The process may be the user's, and live on."""
+        self._closed.set()
+        self._added.release()
+
+    def _time_limit(self, outage_seconds: float, activity: Activity) -> float:
+        if isinstance(self._failure, UserError):  # a refusal does not pass
+            return 0
+        if activity.stop_signal:
+            return 0 if self._failure else _SECONDS_AFTER_A_SIGNAL
+        return outage_seconds if self._failure else max(outage_seconds, _SLOW_CALL_SECONDS)
+
     def _work(self) -> None:
-        while self._added.acquire():
+        while self._added.acquire() and not self._closed.is_set():
             pause = _FIRST_PAUSE_SECONDS
             while not self._succeeds(self._calls[0]):
-                time.sleep(pause)
+                if self._closed.wait(pause):
+                    return
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            self.note_progress()
             self._calls.popleft()
-            self._done += 1
 
     def _succeeds(self, call: Callable[[], object]) -> bool:
         try:
             call()
         except Exception as error:
-            if not self._failing:
-                cause = first_line(error.__cause__ or error).rstrip(".")
-                logger.warning(f"{self._name} fails: {cause}. Training goes on, and it is tried again.")
-            self._failing = True
+            is_news, self._failure = type(error) is not type(self._failure), error
+            if is_news:
+                logger.warning(
+                    f"{self._name} fails: {self.cause.rstrip('.')}. Training goes on, and it is tried again."
+                )
             return False
-        if self._failing:
+        if self._failure:
             logger.info(f"{self._name} works again.")
-        self._failing = False
+        self._failure = None
         return True

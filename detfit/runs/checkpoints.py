@@ -1,6 +1,5 @@
 """The checkpoint format, and reading and writing it safely."""
 
-import json
 import re
 import zipfile
 from contextlib import suppress
@@ -8,33 +7,40 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from detfit.config.schema import Config
-from detfit.config.secrets import hide_secrets
 from detfit.data.plan import Timeline
 from detfit.errors import UserError, first_line
 from detfit.lightning.saving import AtomicCheckpointIO
 from detfit.messages import listing, logger
 from detfit.models.build import ModelSpec
 from detfit.models.pretrained import read_tensor_file
+from detfit.runs.identity import Identity
 from detfit.runs.migrations import migrate_config
 from detfit.runs.state import Position, RunState
-from detfit.storage import atomic_copy, atomic_link
+from detfit.storage import atomic_copy, atomic_link, atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LAST, BEST = "last.ckpt", "best.ckpt"
+_FACTS_OF_FORMAT_1 = ("run_dir", "seed", "batch_size", "image_size", "model", "backbone", "augment", "optim", "ema")
 
 
 def describe(
-    config: Config, typed_keys: list[str], spec: ModelSpec, fingerprint: dict[str, Any], timeline: Timeline
+    run: Identity,
+    config: dict[str, Any],
+    typed_keys: list[str],
+    spec: ModelSpec,
+    fingerprint: dict[str, Any],
+    timeline: Timeline,
 ) -> dict[str, Any]:
     """The `detfit` entry of a checkpoint, less the `state`. Plain values, so that it loads with `weights_only=True`."""
     return {
         "format_version": FORMAT_VERSION,
-        "config": config.plain(),
+        "run": asdict(run),
+        "config": config,
+        "locates_dataset": True,
         "typed_keys": typed_keys,
         "blueprint": asdict(spec),
         "dataset": fingerprint,
@@ -46,6 +52,7 @@ def describe(
 class Checkpoint:
     path: Path
     step: int
+    run: Identity
     config: dict[str, Any]
     typed_keys: list[str]
     spec: ModelSpec
@@ -55,6 +62,7 @@ class Checkpoint:
     weights: dict[str, Tensor]
     ema: dict[str, Tensor]
     resumable: bool
+    locates_dataset: bool  # an export's config lacks the dataset's paths
 
     @property
     def validated_weights(self) -> dict[str, Tensor]:
@@ -69,17 +77,17 @@ class Checkpoint:
     def parse(cls, content: Any, path: Path) -> "Checkpoint":
         if not is_detfit(content):
             raise UserError(f"{path} is not a detfit checkpoint. To start a run from its weights, use init_from.")
-        stored = content["detfit"]
-        if stored.get("format_version") != FORMAT_VERSION:
+        if (version := content["detfit"].get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise NewerFormatError(
-                f"{path} has checkpoint format {stored.get('format_version')}, and this detfit reads {FORMAT_VERSION}. "
-                "Upgrade detfit."
+                f"{path} has checkpoint format {version}, and this detfit reads {FORMAT_VERSION}. Upgrade detfit."
             )
         try:
+            stored = _migrated(content["detfit"])
             return cls(
                 path,
                 content["global_step"],
-                migrate_config(stored["config"]),
+                Identity(**stored["run"]),
+                stored["config"],
                 stored["typed_keys"],
                 ModelSpec(**stored["blueprint"]),
                 stored["dataset"],
@@ -88,6 +96,7 @@ class Checkpoint:
                 {name.removeprefix("model."): tensor for name, tensor in content["state_dict"].items()},
                 content.get("ema", {}),
                 "optimizer_states" in content,
+                stored["locates_dataset"],
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is incomplete ({first_line(error)}). Use another checkpoint.") from error
@@ -113,13 +122,22 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint.parse(content, path)
 
 
-def weights_file(path: Path) -> bytes:
-    """A checkpoint's validated weights as safetensors, with its description in the metadata."""
-    checkpoint = read_checkpoint(path)
-    tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in checkpoint.validated_weights.items()}
-    stored = read_tensor_file(path)["detfit"] | {"config": hide_secrets(checkpoint.config, {})}
-    description = {"global_step": checkpoint.step, "detfit": stored}
-    return safetensors.torch.save(tensors, {"detfit": json.dumps(description)})
+def copy_for_branch(original: Path, copy: Path, run: Identity, config: Config) -> None:
+    """The copy is the branch's own: it names neither the first run nor that run's folder and mirror."""
+    content, own = read_tensor_file(original), config.plain()
+    stored = _migrated(content["detfit"])
+    places = {"run_dir": own["run_dir"], "save": own["save"]}
+    content["detfit"] = stored | {"run": asdict(run), "config": stored["config"] | places}
+    with atomic_write(copy) as file:
+        torch.save(content, file)
+
+
+def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has no identity. What a resume leaves alone gives one, in which a run's folder and mirror agree."""
+    if stored["format_version"] == 1:
+        facts = [stored["dataset"], *(stored["config"].get(key) for key in _FACTS_OF_FORMAT_1)]
+        stored = stored | {"run": asdict(Identity.derived_from(facts)), "locates_dataset": True}
+    return stored | {"format_version": FORMAT_VERSION, "config": migrate_config(stored["config"])}
 
 
 class CheckpointFolder:

@@ -1,31 +1,30 @@
-"""The folder that a command writes to, and the lock that keeps a second one out."""
+"""A run folder: its files, whose it is, and taking it for a run."""
 
-import os
-import shutil
-import socket
 import time
-import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-import filelock
 import yaml
 
 from detfit.config.schema import Config
-from detfit.distributed import collectives
-from detfit.distributed.activity import Activity
-from detfit.errors import DetfitError, UserError
-from detfit.messages import command_line, listing, logger
-from detfit.runs.records import METRICS
-from detfit.storage import OUTPUT_MARKER, PARTIAL_SUFFIX, atomic_write, make_folder
+from detfit.errors import UserError
+from detfit.messages import command_line
+from detfit.runs.checkpoints import CheckpointFolder, read_checkpoint
+from detfit.runs.identity import IDENTITY, Contents, Identity, require_empty_or_own
+from detfit.runs.lease import LEASE_PREFIX
+from detfit.runs.locks import locked, mark_as_output
+from detfit.runs.records import METRICS, SYSTEM
+from detfit.storage import OUTPUT_MARKER, atomic_write, make_folder
 
-CONFIG = "config.yaml"
+CONFIG, REPORT = "config.yaml", "report.html"
 FINDINGS = ".findings.json"  # of the best validation, for the report
-_STAGING = f"{OUTPUT_MARKER}.staging"
-_LOCK_WAIT_SECONDS = 2  # the processes of a killed job take a moment to go
-_FILE_SYSTEM_LAG_SECONDS = 5
+LOGGER_IDS = ("mlflow.id", "wandb.id")
+RECORDS = (CONFIG, METRICS, SYSTEM, FINDINGS, REPORT, *LOGGER_IDS)
+POSITION = "position.json"  # in a mirror only
+
+_RUN_FILES = (IDENTITY, *RECORDS, "metrics.csv", "checkpoints/*.ckpt", "tensorboard/*", "fit-profile*")
 
 
 def new_folder(name: str) -> Path:
@@ -33,88 +32,57 @@ def new_folder(name: str) -> Path:
     parent, stamp = Path("runs").absolute(), time.strftime("%Y-%m-%d_%H-%M-%S")
     make_folder(parent, "run_dir")
     for number in count(1):
-        folder = parent / (f"{stamp}_{name}" + f"_{number}" * (number > 1))
+        folder = parent / (f"{stamp}_{name}" if number == 1 else f"{stamp}_{name}_{number}")
         with suppress(FileExistsError):
             folder.mkdir()
             break
     return folder
 
 
-@contextmanager
-def output_folder(run_dir: str | None, command: str, files: Sequence[str]) -> Iterator[Path]:
-    """For a command other than `train`: `run_dir` or a new folder, locked. Earlier results are never overwritten."""
-    folder = Path(run_dir) if run_dir else new_folder(command)
-    if taken := [name for name in (*files, METRICS) if (folder / name).exists()]:
-        raise UserError(f"{folder} already holds results ({taken[0]}). Choose another run_dir.")
-    with locked(folder):
-        yield folder
+def run_in(folder: Path) -> Identity | None:
+    """By its identity file. A folder of format 1 has none, nor has one to which only checkpoints were copied."""
+    if (folder / IDENTITY).is_file():
+        return Identity.from_json((folder / IDENTITY).read_bytes())
+    if not (folder / SYSTEM).exists() and any((folder / name).exists() for name in RECORDS):
+        return None  # the user's own files, whatever lies beside them
+    for path in CheckpointFolder(folder).files():
+        with suppress(UserError):
+            return read_checkpoint(path).run
+    if (folder / OUTPUT_MARKER).exists() and (folder / SYSTEM).exists():
+        return Identity.derived_from(str(folder))
+    return None
 
 
-def require_empty(folder: Path, key: str) -> None:
-    """The folder that the setting `key` names may hold the lock, and what a kill left of `staged`."""
-    if folder.is_file() or any(not entry.name.startswith(OUTPUT_MARKER) for entry in folder.glob("*")):
-        raise UserError(f"{folder} exists, and nothing in it is overwritten. Set {key} to a new or empty folder.")
+def is_mirror(folder: Path) -> bool:
+    if (folder / OUTPUT_MARKER).exists():
+        return False
+    return any(folder.glob(f"{LEASE_PREFIX}*")) or ((folder / POSITION).exists() and (folder / CONFIG).exists())
 
 
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A hidden place in a locked folder. What is written there appears in the folder only once all of it is whole."""
-    staging = folder / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)  # left by a kill
-    staging.mkdir()
-    try:
-        yield staging
-        names = sorted(entry.name for entry in staging.iterdir())
-        if taken := [name for name in names if (folder / name).exists()]:
-            raise UserError(f"{folder} already has {listing(taken)}. Move that away, and run the command again.")
-        for name in names:
-            (staging / name).rename(folder / name)
-    except OSError as error:
-        raise DetfitError(f"Cannot write to {folder}: {error}. Mend that, and run the command again.") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+def contents_of(folder: Path, patterns: tuple[str, ...]) -> Contents:
+    """`patterns` match the files that a command writes. Other files, such as a scheduler's log, may stay."""
+    if run := run_in(folder):
+        return Contents(run)
+    return Contents(files=[str(path.relative_to(folder)) for pattern in patterns for path in folder.glob(pattern)])
+
+
+def require_own_folder(folder: Path, run: Identity, remedy: str = "Choose another run_dir.") -> None:
+    require_empty_or_own(folder, contents_of(folder, _RUN_FILES), run, remedy)
 
 
 @contextmanager
-def locked(folder: Path, key: str = "run_dir") -> Iterator[None]:
-    """Hold the folder. The kernel releases the lock when the process dies, so it cannot go stale."""
-    make_folder(folder, key)
-    with ExitStack() as held:
-        try:
-            held.enter_context(filelock.FileLock(folder / f"{OUTPUT_MARKER}.lock", _LOCK_WAIT_SECONDS))
-        except filelock.Timeout:
-            holder = lock_holder(folder).partition("\n")[0]
-            raise UserError(f"{folder} is in use by another run ({holder}). Stop it, or use another {key}.") from None
-        except (OSError, NotImplementedError) as error:
-            logger.warning(f"{folder} cannot be locked ({error}). Take care that no second run writes to it.")
-        with atomic_write(folder / OUTPUT_MARKER) as file:
-            file.write(f"pid {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n".encode())
-        for place in (folder, folder / "checkpoints"):
-            for left_by_a_kill in place.glob(f".*{PARTIAL_SUFFIX}"):
-                left_by_a_kill.unlink()
+def claimed(folder: Path, key: str, require_free: Callable[[], None]) -> Iterator[None]:
+    """Lock a folder. It is asked before, so that a refusal leaves no trace, and after, when the answer stays true."""
+    require_free()
+    with locked(folder, key):
+        require_free()
+        mark_as_output(folder)
         yield
 
 
-def lock_holder(folder: Path) -> str:
-    """Unique to each holder, so it also shows whether two nodes see the same folder."""
-    with suppress(OSError):
-        return (folder / OUTPUT_MARKER).read_text()
-    return ""
-
-
-def require_shared(folder: Path, activity: Activity) -> None:
-    """All ranks call this, once rank 0 has locked the folder."""
-    holder = collectives.broadcast(lock_holder(folder))
-    deadline = time.monotonic() + _FILE_SYSTEM_LAG_SECONDS
-    while lock_holder(folder) != holder and time.monotonic() < deadline:
-        activity.enter("set-up: looking for run_dir")
-        time.sleep(0.2)
-    sees = collectives.all_gather(lock_holder(folder) == holder)
-    if not all(sees):
-        raise UserError(
-            f"Rank {listing(rank for rank, seen in enumerate(sees) if not seen)} cannot see what rank 0 wrote to "
-            f"{folder}. Put run_dir on a file system that all nodes share."
-        )
+def write_identity(folder: Path, run: Identity) -> None:
+    with atomic_write(folder / IDENTITY) as file:
+        file.write(run.to_json())
 
 
 def write_config(folder: Path, config: Config) -> None:

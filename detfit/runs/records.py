@@ -34,6 +34,12 @@ def metrics_from(folder: Path, step: int) -> list[Record]:
     return list(takewhile(lambda row: row["step"] >= step, newest_first))[::-1]
 
 
+def last_saved_step(folder: Path) -> int:
+    """By the records, which have a `time` event for each save. A start is at a checkpoint too, or at step 0."""
+    events = (row for row, _ in _from_the_end(_content(folder / SYSTEM)))
+    return next((row["step"] for row in events if row["event"] in ("time", "start")), 0)
+
+
 def append_rows(path: Path, rows: list[Record], sync: bool = False) -> None:
     """All of them or none, so that it can be tried again when the disk is full."""
     with path.open("ab") as file:

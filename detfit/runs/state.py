@@ -33,6 +33,9 @@ class RunState:
     def position(self, step: int) -> Position:
         return Position(step, self.epochs_closed, self.validated_step)
 
+    def is_finished(self, epochs: int) -> bool:
+        return self.stopped_early or self.epochs_closed >= epochs
+
 
 @dataclass(frozen=True)
 class TrainResult:
@@ -54,5 +57,4 @@ class TrainResult:
 
     @classmethod
     def of(cls, run_dir: Path, step: int, state: RunState, epochs: int) -> "TrainResult":
-        finished = state.stopped_early or state.epochs_closed >= epochs
-        return cls(run_dir, step, finished, state.best_score, state.last_validation)
+        return cls(run_dir, step, state.is_finished(epochs), state.best_score, state.last_validation)

@@ -18,6 +18,7 @@ from detfit.inference.validation import ValidationResult
 from detfit.messages import listing, logger
 from detfit.runs.state import RunState
 from detfit.training.guards import Guard, Verdict
+from detfit.training.monitor import is_maximised
 from detfit.training.step import StepResult
 from detfit.training.tracking.checkpointer import Checkpointer
 from detfit.training.tracking.recorder import Recorder
@@ -41,6 +42,7 @@ class RunController(Checkpoint):
         self._config, self._timeline, self._state, self._activity = config, timeline, state, activity
         self.recorder, self.guards, self.validator, self.checkpointer = recorder, guards, validator, checkpointer
         self._rest_of_step: Iterator[None] = iter(())
+        self.undelivered: list[str] = []  # at the end, a sentence for each place that lacks a part of the run
 
     def flags(self, item: RankBatch) -> dict[str, bool]:
         """What this rank asks of all ranks, in the step's all-reduce."""
@@ -108,20 +110,21 @@ class RunController(Checkpoint):
         metrics.take()  # whatever the trial step logged
 
     def on_train_end(self, *_: Any) -> None:
-        self._finish()
+        self.undelivered = self._finish(self._config.guards.outage_seconds)
 
     def _end(self, trainer: Trainer, verdict: Verdict) -> NoReturn:
         if verdict.save:
             self.checkpointer.save(trainer)
-        self._finish()
+        for lack in self._finish(logger_outage_seconds=0):
+            logger.warning(f"{lack} A resume sends the rest.")
         between = "\n" if "\n" in str(verdict.error) else " "
         verdict.error.args = (f"{verdict.error}{between}{self.checkpointer.where_to_resume(trainer.global_step)}",)
         raise verdict.error
 
-    def _finish(self) -> None:
-        self.recorder.finish()
-        self.checkpointer.finish()
-        collectives.barrier()  # no rank may end the job before rank 0 has written and sent it all
+    def _finish(self, logger_outage_seconds: float) -> list[str]:
+        """What the logger and the mirror lack. No rank may end the job before rank 0 has written and sent it all."""
+        lacking = [self.recorder.finish(logger_outage_seconds), self.checkpointer.finish()]
+        return collectives.broadcast([lack for lack in lacking if lack])
 
     def _check(self, result: StepResult) -> Verdict | None:
         """Of several verdicts, one that forbids saving comes first, and then a signal's."""
@@ -150,7 +153,7 @@ class RunController(Checkpoint):
 
     def _update_best(self, logged: dict[str, float], step: int, epoch: int) -> bool:
         state, settings, monitor = self._state, self._config.val, self._config.monitor
-        score, sign = logged[monitor], 1 if self._config.maximises else -1
+        score, sign = logged[monitor], 1 if is_maximised(self._config) else -1
         is_best = math.isfinite(score) and (state.best_score is None or sign * score > sign * state.best_score)
         if is_best:
             state.best_score, state.best_step = score, step

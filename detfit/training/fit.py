@@ -36,6 +36,7 @@ from detfit.training.setup.job import Job
 from detfit.training.setup.probe import probe
 from detfit.training.strategy import ConnectedDDP
 from detfit.training.tracking.checkpointer import Checkpointer
+from detfit.training.tracking.delivery import require_delivered
 from detfit.training.tracking.disk import RunDisk
 from detfit.training.tracking.loggers import build_logger
 from detfit.training.tracking.profilers import build_profiler
@@ -68,7 +69,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
         resize = resize_for(config, job.spec, model.pad_multiple)
         validation = Validation(job.dataset, "val", job.spec.classes, resize, config, context, config.validates_loss)
         logger = build_logger(config, job.run_dir, job.first_step, context.rank)
-        recorder = Recorder(RunDisk(job.run_dir, patience), logger, job.first_step, activity)
+        recorder = Recorder(RunDisk(job.run_dir, job.run, patience), logger, job.first_step, activity)
         memory = OutOfMemoryGuard(config, job.dataset.splits, recorder)
         controller = _controller(job, model, validation, recorder, memory, context)
         module = DetectionModule(
@@ -106,6 +107,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
     data = DetectionData(stream, timeline, validation, controller.validation_is_due, activity)
     with signals_left_alone(trainer), validation_on_request_only(trainer):
         trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
+    require_delivered(controller.undelivered, job.run_dir)
     return TrainResult.of(job.run_dir, trainer.global_step, job.state, config.epochs)
 
 
@@ -127,9 +129,9 @@ def _controller(
         MemoryUseGuard(MemoryMonitor(*memory_settings, context.node, context.device), recorder),
         LoadingGuard(config.data.workers, context.activity, recorder),
     ]
-    description = describe(config, job.typed_keys, job.spec, job.fingerprint, job.timeline)
+    description = describe(job.run, config.plain(), job.typed_keys, job.spec, job.fingerprint, job.timeline)
     mirror = config.save.mirror if context.rank == 0 else None
-    uploader = Uploader(mirror, job.run_dir, recorder.disk.patience) if mirror else None
+    uploader = Uploader(mirror, job.run_dir, job.run, job.lease, recorder.disk.patience) if mirror else None
     saved = state.position(job.first_step)
     checkpointer = Checkpointer(
         config.save, description, job.timeline, state, job.dataset, recorder, context.activity, saved, uploader

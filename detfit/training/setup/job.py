@@ -10,11 +10,15 @@ from detfit.config.schema import Config
 from detfit.data.dataset import Dataset
 from detfit.data.plan import Timeline
 from detfit.models.build import ModelSpec
+from detfit.runs.identity import Identity
+from detfit.runs.lease import Lease
 from detfit.runs.state import RunState
 
 
 @dataclass(frozen=True)
 class Job:
+    run: Identity
+    lease: Lease  # on the mirror, if there is one
     config: Config
     typed_keys: list[str]
     dataset: Dataset

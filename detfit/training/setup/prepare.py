@@ -6,7 +6,7 @@ from typing import Any
 
 from detfit.config.compose import Request
 from detfit.config.fields import Kind
-from detfit.config.inherit import changes, inherit, typed_so_far
+from detfit.config.inherit import changes, typed_so_far
 from detfit.config.schema import Config
 from detfit.data.contrast import settle_scaling
 from detfit.data.dataset import Dataset
@@ -14,7 +14,7 @@ from detfit.data.intake import announce, load_dataset
 from detfit.data.plan import Sharding, Timeline, images_per_epoch, repeats_for, steps_per_epoch
 from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
-from detfit.errors import UserError, first_line
+from detfit.errors import UserError
 from detfit.messages import logger
 from detfit.models import build
 from detfit.models.build import InitialWeights, ModelSpec
@@ -22,40 +22,43 @@ from detfit.models.precision import resolve_precision
 from detfit.models.pretrained import read_tensor_file, state_dict_in
 from detfit.planning.plan import Plan, follows_size, make_plan
 from detfit.runs.checkpoints import Checkpoint, is_detfit
-from detfit.runs.folder import locked, new_folder, write_config
-from detfit.runs.mirror import Mirror, local_copy
+from detfit.runs.folder import write_config
+from detfit.runs.identity import Identity
+from detfit.runs.mirror import local_copy
 from detfit.runs.records import SYSTEM, append_rows
-from detfit.runs.resume import StartingPoint, find_start, require_mirror_behind, restore_folder
+from detfit.runs.resume import StartingPoint, find_start
 from detfit.runs.state import RunState, TrainResult
 from detfit.storage import writing_to
 from detfit.training.optim.freezing import frozen_parameters
 from detfit.training.optim.optimizer import try_optimizer
 from detfit.training.optim.schedule import try_schedule
 from detfit.training.setup.checks import check_dataset, check_settings
+from detfit.training.setup.finished import already_done
 from detfit.training.setup.job import Job
 from detfit.training.setup.limits import as_dev_run, limited_data, limited_steps
 from detfit.training.setup.own_parts import try_metrics, try_transforms
-from detfit.training.setup.resuming import continue_from, refuse_changed_recipe
+from detfit.training.setup.places import occupy
+from detfit.training.setup.resuming import config_to_resume, continue_from, refuse_changed_recipe
 
 
-def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | TrainResult:
-    """The job to run, or the result if there is nothing left to do. The run folder stays locked by `held`."""
+def prepare(
+    request: Request, topology: Topology, held: ExitStack, handed_over: Path | None = None
+) -> Job | TrainResult:
+    """The job to run, or the result if there is nothing left to do. `held` keeps the run folder and the mirror."""
     config, run_dir = request.config, Path(request.config.run_dir) if request.config.run_dir else None
     if config.trainer.fast_dev_run and config.resume not in (None, "auto"):
         raise UserError("trainer.fast_dev_run starts a run of its own. To try a resume, add stop_at_step in its place.")
     # A trial must not take the folder in which the real run is to start.
-    start = StartingPoint(None)
+    start = StartingPoint(Identity.new())
     if not config.trainer.fast_dev_run:
         with writing_to(run_dir or Path(config.resume or "runs")):
-            start = find_start(config.resume, run_dir, config.save.mirror, held)
+            start = find_start(config.resume, run_dir, config.save.mirror, held, handed_over)
     checkpoint = start.checkpoint
     if checkpoint is not None:
-        config = inherit(request, checkpoint.config, checkpoint.typed_keys, "train")
+        config = config_to_resume(request, checkpoint, start.is_branch)
         refuse_changed_recipe(checkpoint, config)
-        if result := _already_done(start, checkpoint, config):
+        if result := already_done(start, checkpoint, config, held):
             return result
-    if config.save.mirror and not config.trainer.fast_dev_run:
-        require_mirror_behind(config.save.mirror, checkpoint)
     if topology.gpus:
         require_working_driver()
 
@@ -92,17 +95,26 @@ def prepare(request: Request, topology: Topology, held: ExitStack) -> Job | Trai
     try_optimizer(config.optim)
     try_schedule(config.optim, timeline.total_steps)
 
-    folder = start.folder
-    if folder is None:
-        held.enter_context(locked(folder := new_folder("train")))
-    config = config.model_copy(update={"run_dir": str(folder)})
+    config, lease, path = occupy(start, config, held)
     typed_keys = typed_so_far(request, checkpoint.typed_keys if checkpoint else [])
-    step, path = (checkpoint.step, checkpoint.path) if checkpoint else (0, None)
-    job = Job(config, typed_keys, dataset, fingerprint, spec, timeline, model.state_dict(), state, step, path)
+    step = checkpoint.step if checkpoint else 0
+    job = Job(
+        start.run,
+        lease,
+        config,
+        typed_keys,
+        dataset,
+        fingerprint,
+        spec,
+        timeline,
+        model.state_dict(),
+        state,
+        step,
+        path,
+    )
     changed = [str(change) for change in changes(checkpoint.config, config, Kind.OPERATIONAL)] if checkpoint else []
-    with writing_to(folder):
-        restore_folder(start, folder, config.save.keep)
-        write_config(folder, config)
+    with writing_to(job.run_dir):
+        write_config(job.run_dir, config)
         announce_start(job, topology, changed)
     return job
 
@@ -116,7 +128,8 @@ def plan_run(request: Request, dataset: Dataset, network: dict[str, Any] | None,
     initial = read_tensor_file(local_copy(config.init_from)) if config.init_from else None
     earlier = Checkpoint.parse(initial, Path(str(config.init_from))).config if is_detfit(initial) else None
     default = build.resize_for(config, ModelSpec([], [], 0, network=network))
-    return make_plan(config, request.auto_keys, dataset, default, on_gpu, earlier)
+    plan = make_plan(config, request.auto_keys, dataset, default, on_gpu, earlier)
+    return plan._replace(config=plan.config.storing(config.interpolations))
 
 
 def initial_weights(config: Config, spec: ModelSpec) -> InitialWeights | None:
@@ -133,33 +146,6 @@ def initial_weights(config: Config, spec: ModelSpec) -> InitialWeights | None:
     return InitialWeights(label, state_dict_in(content, path), classes)
 
 
-def _already_done(start: StartingPoint, checkpoint: Checkpoint, config: Config) -> TrainResult | None:
-    folder = start.folder or start.source_folder or checkpoint.path.parent
-    result = TrainResult.of(folder, checkpoint.step, checkpoint.state, config.epochs)
-    if result.finished:
-        how = "A larger epochs extends it."
-        how = "It stopped early; go on from it with init_from." if checkpoint.state.stopped_early else how
-        logger.info(f"The run is already finished, at step {checkpoint.step}. {how}")
-    elif config.stop_at_step is not None and config.stop_at_step <= checkpoint.step:
-        logger.info(f"The run is at step {checkpoint.step}, so stop_at_step={config.stop_at_step} is reached.")
-    else:
-        return None
-    if start.folder is not None:
-        with writing_to(start.folder):
-            restore_folder(start, start.folder, config.save.keep)
-        if config.save.mirror:  # the run may have ended during an outage
-            _bring_up(Mirror(config.save.mirror), start.folder, checkpoint)
-    return result
-
-
-def _bring_up(mirror: Mirror, folder: Path, checkpoint: Checkpoint) -> None:
-    try:
-        if mirror.position() != checkpoint.position:
-            mirror.upload(folder, checkpoint.position)
-    except Exception as error:
-        logger.warning(f"The mirror {mirror.url} is not updated: {first_line(error)}")
-
-
 def announce_start(job: Job, topology: Topology, changed: list[str]) -> None:
     config, precision = job.config, resolve_precision(job.config, bool(topology.gpus))
     if job.checkpoint is not None:
@@ -170,8 +156,10 @@ def announce_start(job: Job, topology: Topology, changed: list[str]) -> None:
     images = min(config.batch_size, sum(images_per_epoch(train, repeats_for(train, config))))
     sharding = Sharding.of(config, topology.ranks)
     shares, device = sharding.images_by_rank(images), "GPU" if topology.gpus else "CPU"
+    branch = f", a branch of {job.run.parent}" if job.run.parent else ""
     logger.info(
-        f"Run folder: {job.run_dir}\n{config.epochs} epochs of {job.timeline.steps_per_epoch} steps, image_size "
+        f"Run folder: {job.run_dir}\nRun id: {job.run.id}{branch}\n"
+        f"{config.epochs} epochs of {job.timeline.steps_per_epoch} steps, image_size "
         f"{config.image_size}, {precision}. {topology.ranks} {device} rank{'s' * (topology.ranks > 1)}; "
         f"a step's {images} images are shared out as {shares}."
     )

@@ -9,9 +9,11 @@ from detfit.errors import BrokenJobError
 from detfit.messages import logger
 from detfit.runs.checkpoints import CheckpointFolder
 from detfit.runs.records import SYSTEM, append_rows
-from detfit.runs.resume import StartingPoint, restore_folder
+from detfit.runs.restore import restore_folder
+from detfit.runs.resume import StartingPoint
 from detfit.runs.state import TrainResult
 from detfit.storage import writing_to
+from detfit.training.setup.finished import deliver
 from detfit.training.setup.job import Job
 from detfit.training.setup.prepare import announce_start
 
@@ -41,16 +43,16 @@ def with_restarts(start: Callable[[Job, Topology], TrainResult], job: Job, topol
             with writing_to(job.run_dir):
                 job = _from_last_checkpoint(job)
                 append_rows(job.run_dir / SYSTEM, [{"event": "restart", "step": error.step, "reason": reason}])
-                if (result := TrainResult.of(job.run_dir, job.first_step, job.state, job.config.epochs)).finished:
-                    return result
-                if job.first_step == job.config.stop_at_step:
+                result = TrainResult.of(job.run_dir, job.first_step, job.state, job.config.epochs)
+                if result.finished or job.first_step == job.config.stop_at_step:
+                    deliver(job.run_dir, job.run, job.state.position(job.first_step), job.config, job.lease)
                     return result
                 announce_start(job, topology, [])
 
 
 def _from_last_checkpoint(job: Job) -> Job:
     checkpoint = CheckpointFolder(job.run_dir).newest_intact()
-    restore_folder(StartingPoint(job.run_dir, checkpoint), job.run_dir, job.config.save.keep)
+    restore_folder(StartingPoint(job.run, job.run_dir, checkpoint), job.run_dir, job.config)
     if checkpoint is None:
         return job
     # What a resume has changed in the state, as for new data, is not yet in the checkpoint that it came from.

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from detfit.config.compose import Request
 from detfit.config.fields import Kind
-from detfit.config.inherit import changes
+from detfit.config.inherit import changes, inherit
 from detfit.config.schema import Config
 from detfit.data.plan import Timeline
 from detfit.errors import UserError
@@ -12,6 +13,19 @@ from detfit.messages import listing, logger
 from detfit.runs.checkpoints import Checkpoint
 from detfit.runs.state import RunState
 from detfit.training.optim.schedule import build_schedule
+
+
+def config_to_resume(request: Request, checkpoint: Checkpoint, is_branch: bool) -> Config:
+    """A branch has a mirror only if its command gives it one."""
+    stored = checkpoint.config
+    if is_branch:
+        mirror = request.config.plain()["save"]["mirror"]
+        if stored["save"]["mirror"] and not mirror:
+            logger.info(
+                "This is a branch, so it does not write to the first run's mirror. Add save.mirror to have one."
+            )
+        stored = stored | {"save": stored["save"] | {"mirror": mirror}}
+    return inherit(request, stored, checkpoint.typed_keys, "train")
 
 
 def refuse_changed_recipe(checkpoint: Checkpoint, config: Config) -> None:

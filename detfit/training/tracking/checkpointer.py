@@ -60,22 +60,22 @@ class Checkpointer(Callback):
             with self.activity.during("saving", long_call=True):
                 is_best = self.state.best_step == step
                 self.recorder.disk.write(partial(folder.publish, path, is_best, self.settings.keep))
+                seconds = {phase: round(total, 3) for phase, total in self.activity.seconds.items()}
+                self.recorder.add_event(step, "time", seconds=seconds)
                 if with_report:
-                    seconds = {phase: round(total, 3) for phase, total in self.activity.seconds.items()}
-                    self.recorder.add_event(step, "time", seconds=seconds)
                     self._write_report(step)
         if self.uploader:
             self.uploader.add(position)
         collectives.barrier()  # no rank may end the job while rank 0 is writing
         self.saved, self._saved_at = position, time.monotonic()
 
-    def finish(self) -> None:
-        if self.uploader:
-            self.uploader.finish()
+    def finish(self) -> str | None:
+        """Returns what the mirror lacks, if anything."""
+        return self.uploader.finish() if self.uploader else None
 
     def on_train_start(self, *_: Any) -> None:
         if self.uploader and self.saved.step:  # the last start may have ended before the mirror had it all
-            self.uploader.add(self.saved)
+            self.uploader.catch_up(self.saved)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["detfit"] = self.description | {"state": asdict(self.state)}

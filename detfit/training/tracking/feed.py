@@ -10,14 +10,13 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from detfit import messages
 from detfit.distributed.activity import Activity
 from detfit.runs.background import Background
 from detfit.runs.records import Record, metrics_from
 from detfit.training.tracking.loggers import save_logger
 
 UNSENT = ".unsent"  # the first step whose row the logger may lack
-_SECONDS_FOR_A_ROW, _SECONDS_TO_CLOSE = 5, 120
+_SECONDS_TO_CLOSE = 120
 
 
 class LoggerFeed:
@@ -47,11 +46,14 @@ class LoggerFeed:
         self._later(save_logger, self._logger)
         self._note_unsent()
 
-    def finish(self) -> None:
-        if not self._given_up and not self._background.wait(_SECONDS_FOR_A_ROW, self._activity):
-            self._given_up = True
-            messages.logger.warning("The logger lacks the last rows. metrics.jsonl has them, and a resume sends them.")
+    def finish(self, outage_seconds: float = 0) -> str | None:
+        """Returns what the logger lacks, if anything."""
+        self._given_up = self._given_up or not self._background.wait(outage_seconds, self._activity)
         self._note_unsent()
+        if not self._given_up:
+            return None
+        self._background.close()
+        return f"The logger lacks the last rows: {self._background.cause.rstrip('.')}."
 
     def _later(self, call: Callable[..., object], *arguments: Any, **options: Any) -> None:
         self._background.add(partial(call, *arguments, **options))

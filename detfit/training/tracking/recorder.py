@@ -65,10 +65,10 @@ class Recorder:
                 self._feed.save()
         self._waiting.clear()
 
-    def finish(self) -> None:
+    def finish(self, outage_seconds: float) -> str | None:
+        """Returns what the logger lacks, if anything."""
         self.flush()
-        if self._feed:
-            self._feed.finish()
+        return self._feed.finish(outage_seconds) if self._feed else None
 
 
 def show_to_callbacks(trainer: Trainer, values: dict[str, float]) -> None:
