@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ from detfit import __version__
 from detfit.config.commands import COMMANDS, request_for
 from detfit.config.compose import GROUPS, group_options
 from detfit.distributed.signals import stop_signals
-from detfit.errors import DetfitError, StoppedError, UserError
+from detfit.errors import DetfitError, StoppedError, UserError, first_line, is_outage, is_short_of_memory
 from detfit.garbage import collector_paused
 from detfit.messages import exit_now, outlive_the_reader, printable
 
@@ -31,10 +32,20 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         _run(options)
     except DetfitError as error:
-        if error.args:
-            print(printable(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
-        exit_now(error.exit_code)
+        _fail(error)
+    except Exception as error:
+        if is_short_of_memory(error):
+            _fail(DetfitError(f"Memory ran out ({first_line(error)}). Free some, or raise this job's limit."))
+        if is_outage(error):
+            _fail(DetfitError(f"{error}. Mend that, and run the command again."))
+        _fail(DetfitError(traceback.format_exc().rstrip()))  # as text, so that it shows no secret
     sys.exit(0)
+
+
+def _fail(error: DetfitError) -> NoReturn:
+    if error.args:
+        print(printable(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
+    exit_now(error.exit_code)
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from detfit.redaction import redact
 
 _OUT_OF_MEMORY = re.compile("can't allocate|out of memory|OutOfMemoryError|bad_alloc|STATUS_ALLOC_FAILED")
+_NO_ROOM = re.compile("failed to map segment|cannot allocate memory|can't start new thread|out of memory", re.I)
 
 
 class DetfitError(Exception):
@@ -51,10 +52,23 @@ class StoppedError(DetfitError):
             self.exit_code = 130
 
 
+def is_outage(error: BaseException) -> bool:
+    """Whether a file could not be reached, as opposed to decoded. A decoder's `OSError` has no number."""
+    return isinstance(error, ConnectionError | TimeoutError) or (isinstance(error, OSError) and bool(error.errno))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """By its words: torch has a class for it only on a GPU, and its libraries have none."""
     is_native = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(repr(error))
     return isinstance(error, MemoryError) or bool(is_native)
+
+
+def is_short_of_memory(error: BaseException) -> bool:
+    """Also where a cap on the address space keeps a library from loading, or a thread from starting."""
+    if is_out_of_memory(error) or _NO_ROOM.search(str(error)):
+        return True
+    cause = error.__cause__ or error.__context__
+    return cause is not None and is_short_of_memory(cause)
 
 
 def first_line(error: BaseException) -> str:

@@ -352,6 +352,18 @@ class StopAt(Callback):
         trainer.should_stop |= trainer.global_step == self.step
 
 
+class Tells(Callback):
+    """Gets secrets, and gives one away in its error as a careless client library would."""
+
+    def __init__(self, login: str, address: str, signed: str) -> None:
+        self.login, self.address = login, address
+
+    def on_train_start(self, *_: Any) -> None:
+        print(f"login has {len(self.login)} characters", flush=True)
+        if os.getenv("TELLS_FAILS"):
+            raise ConnectionError(f"no login for {self.login} at {self.address}")
+
+
 class MeasureMemory(Callback):
     """Prints the MB of the job's ranks and workers at the last step, as the kernel has them."""
 

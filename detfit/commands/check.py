@@ -23,6 +23,7 @@ from detfit.errors import UserError
 from detfit.messages import logger, printable, progress_bar, table
 from detfit.models.build import ModelSpec, describe_network, resize_for
 from detfit.planning.plan import Plan
+from detfit.runs.folder import new_folder
 from detfit.runs.outputs import output_folder, require_new_file
 from detfit.storage import atomic_write, make_folder, with_ending, write_json
 from detfit.training.setup.own_parts import try_transforms
@@ -49,7 +50,11 @@ def _check(request: Request, held: ExitStack) -> dict[str, Any]:
         dataset = decode_everything(listed, threads, bar.update)
     plan, refusal = None, None
     try:
-        plan, advice = _try_for_training(request, listed, dataset)
+        if "train" in listed.splits or {"experiment", "model"} & set(request.typed_keys):
+            plan, advice = _try_for_training(request, listed, dataset)
+        else:
+            dataset.problems.raise_refusals()
+            advice = "It has no training split: eval scores it, and in data.sources it only validates or tests."
     except UserError as error:
         refusal, advice = error, "train would refuse this dataset."
     splits = dataset.splits.items()
@@ -65,10 +70,11 @@ def _check(request: Request, held: ExitStack) -> dict[str, Any]:
     }
     write_json(output, report)
     print(_summary(report, dataset, refusal is not None), printable(advice), sep="\n", flush=True)
-    if plan is None:
-        raise UserError(str(refusal))
-    warn_of_sided_classes(dataset.classes, plan.config.augment)
-    samples = augmented_sheet(dataset.with_scaling(Scaling.of(plan.config.data)), plan.config)
+    if refusal is not None:
+        raise refusal
+    config = plan.config if plan else config
+    warn_of_sided_classes(dataset.classes, config.augment)
+    samples = augmented_sheet(dataset.with_scaling(Scaling.of(config.data)), config)
     with atomic_write(sheet) as file:
         samples.save(file, "JPEG", quality=90, comment=_SAMPLES_COMMENT)
     logger.info(f"Report: {output}\nAugmented samples with their labels: {sheet}")
@@ -101,7 +107,8 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
 def _output_paths(config: Config, held: ExitStack) -> tuple[Path, Path]:
     """Of the report and of the samples. Each may replace only what an earlier `check` wrote."""
     if config.output is None:
-        report = held.enter_context(output_folder(config.run_dir, "check", ())) / "check.json"
+        folder = Path(config.run_dir) if config.run_dir else new_folder("check")
+        report = folder / "check.json"
     else:
         report = Path(config.output)
     samples = with_ending(report.with_suffix(""), "_samples.jpg")
@@ -109,6 +116,8 @@ def _output_paths(config: Config, held: ExitStack) -> tuple[Path, Path]:
         require_new_file(report)
     if not _is_samples(samples):
         require_new_file(samples)
+    if config.output is None:
+        held.enter_context(output_folder(str(folder), "check", ()))
     make_folder(report.parent, "output")
     return report, samples
 
@@ -134,8 +143,11 @@ def _summary(report: dict[str, Any], dataset: Dataset, refused: bool) -> str:
 
     titles = {"splits": "", "class_counts": "class", "object_sizes": "object size"}
     rows = [row for key, title in titles.items() for row in section(title, report[key])]
-    notes = [f"problem: {line}" for line in dataset.problems.lines()] or ["No problems."] * (not refused)
-    if "val" not in names:
+    problems = zip(dataset.problems.rows(), dataset.problems.lines(), strict=True)
+    notes = [f"{row['severity']}: {line}" for row, line in problems]
+    if not notes and not refused:
+        notes.append("No problems.")
+    if "train" in names and "val" not in names:
         notes.append("There is no validation split, so train holds one out (data.holdout).")
     notes.append(f"Up to {dataset.max_detections} detections an image will be predicted and scored.")
     return "\n".join([table(rows), *map(printable, notes)])

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from detfit.distributed.watchdog import Hang
-from detfit.errors import BrokenJobError, DetfitError, StoppedError, UserError, is_out_of_memory
+from detfit.errors import BrokenJobError, DetfitError, StoppedError, UserError, is_short_of_memory
 
 Claim = Literal["first", "later", "store gone", "store silent"]
 
@@ -27,7 +27,7 @@ _FRAMES_SHOWN = 15  # the outer ones are all Lightning's
 def as_failure(error: BaseException, rank: int, phase: str) -> DetfitError:
     if isinstance(error, DetfitError):
         return error
-    if is_out_of_memory(error):
+    if is_short_of_memory(error):
         return DetfitError(
             f"Rank {rank} ran out of memory (phase: {phase}). Free some, or lower data.workers or micro_batch_size."
         )

@@ -1,4 +1,4 @@
-"""The network interface that gloo listens on.
+"""The network interface that the job's own sockets and gloo's listen on.
 
 gloo takes the address of the machine's host name, which Debian and Ubuntu map to loopback. Other nodes then cannot
 reach it, although NCCL, which goes by interfaces, connects.
@@ -16,18 +16,27 @@ from detfit.errors import UserError
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-def choose_gloo_interface(store: dist.Store, host: str, rank: int, ranks: int) -> None:
-    """Where gloo's own choice would be loopback, take the interface that reaches `host`. All ranks call this."""
+def job_address(store: dist.Store, host: str, rank: int, ranks: int) -> str:
+    """This machine's address among the job's nodes, or loopback if there are no others. All ranks call this."""
     own = _address_towards(host)
     store.set(f"address/{rank}", own)
-    if GLOO_INTERFACE in os.environ or not _name_gives_loopback():
+    entries = psutil.net_if_addrs().get(os.getenv(GLOO_INTERFACE, "").partition(",")[0], [])
+    for family in (socket.AF_INET, socket.AF_INET6):
+        if chosen := [entry.address for entry in entries if entry.family == family and "%" not in entry.address]:
+            return chosen[0]
+    if not ip_address(own).is_loopback:
+        return own
+    # This is rank 0's node, which needs the way back to another.
+    addresses = (address.decode() for address in store.multi_get([f"address/{n}" for n in range(ranks)]))
+    remote = next((address for address in addresses if not ip_address(address).is_loopback), None)
+    return _address_towards(remote) if remote else own
+
+
+def choose_gloo_interface(store: dist.Store, host: str, rank: int, ranks: int) -> None:
+    """Where gloo would choose loopback, take the interface with the job's address. All ranks call this."""
+    own = job_address(store, host, rank, ranks)
+    if GLOO_INTERFACE in os.environ or ip_address(own).is_loopback or not _name_gives_loopback():
         return
-    if ip_address(own).is_loopback:  # this is rank 0's node, which needs the way back to another
-        addresses = (address.decode() for address in store.multi_get([f"address/{n}" for n in range(ranks)]))
-        remote = next((address for address in addresses if not ip_address(address).is_loopback), None)
-        if remote is None:
-            return
-        own = _address_towards(remote)
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == own for entry in entries):
             os.environ[GLOO_INTERFACE] = interface

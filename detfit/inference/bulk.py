@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from detfit.config.schema import Config
 from detfit.data.drawing import draw, shapes_of_rows
 from detfit.data.images import UnreadableImageError
 from detfit.distributed import collectives
+from detfit.distributed.patience import Patience
 from detfit.distributed.rank import RankContext
 from detfit.errors import DetfitError, StoppedError
 from detfit.inference.runner import Runner, surest
@@ -28,6 +30,7 @@ from detfit.inference.stored import StoredModel
 from detfit.messages import progress_bar
 from detfit.models.precision import configure_kernels
 from detfit.runs.journal import Journal, Record
+from detfit.storage import with_ending
 from detfit.structures import Row
 
 PICTURES = "pictures"
@@ -68,10 +71,10 @@ def describe(model: StoredModel, source: Source) -> dict[str, Any]:
 def predict_share(job: PredictJob, context: RankContext) -> None:
     """Returns once the journal is complete. The ranks meet only then."""
     activity, runner = context.activity, _runner(job.model, context)
-    chunks = _own_chunks(job, context)
+    chunks, patience = _own_chunks(job, context), Patience(job.model.config.guards.outage_seconds, activity)
     with ThreadPoolExecutor(_FILE_THREADS) as pool:
         # Each chunk is decoded while the model works on the one before.
-        decoding = ((number, items, pool.map(_read, items)) for number, items in chunks)
+        decoding = ((number, items, pool.map(partial(_read, patience), items)) for number, items in chunks)
         for (number, items, images), _ in pairwise(chain[Any](decoding, [None])):
             if activity.stop_signal:
                 break
@@ -126,10 +129,10 @@ def _own_chunks(job: PredictJob, context: RankContext) -> Iterator[_Chunk]:
             bar.update(len(chunk))
 
 
-def _read(item: Item) -> Image.Image | str:
+def _read(patience: Patience, item: Item) -> Image.Image | str:
     """Or why it cannot be read."""
     try:
-        return item.read()
+        return patience.retry(item.read)
     except UnreadableImageError as error:
         return str(error)
 
@@ -164,5 +167,5 @@ def _save_picture(job: PredictJob, record: Record, image: Image.Image | str) -> 
     path = job.folder / PICTURES / record["image"]["file_name"]
     path.parent.mkdir(parents=True, exist_ok=True)
     # a.png becomes a.png.jpg, which cannot collide with a.jpg.
-    name = path if path.suffix.lower() in (".jpg", ".jpeg") else f"{path}.jpg"
+    name = path if path.suffix.lower() in (".jpg", ".jpeg") else with_ending(path, ".jpg")
     annotated(image, record["rows"], job.model.spec.classes).save(name, "JPEG", quality=90)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from detfit.inference.video import write_video
 from detfit.messages import logger, progress_bar
 from detfit.report.spreadsheet import write_csv
 from detfit.runs.journal import Record
+from detfit.storage import with_ending
 
 T = TypeVar("T")
 
@@ -90,7 +91,7 @@ def _frames(job: PredictJob) -> Iterator[tuple[Record, Image.Image]]:
 def _write_videos(job: PredictJob, folder: Path) -> None:
     classes, frames = job.model.spec.classes, _with_progress(_frames(job), "video", job.source.count())
     for file, own in groupby(frames, lambda frame: frame[0]["image"]["file_name"]):
-        path = folder / (file if file.lower().endswith(".mp4") else f"{file}.mp4")
+        path = folder / file if file.lower().endswith(".mp4") else with_ending(folder / file, ".mp4")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_video(path, ((r["image"]["seconds"], annotated(image, r["rows"], classes)) for r, image in own))
 
@@ -103,8 +104,8 @@ def _files(job: PredictJob, records: Iterable[Record]) -> Iterator[LabelledImage
 
 def _stills(job: PredictJob) -> Iterator[LabelledImage]:
     for record, image in _frames(job):
-        video = PurePosixPath(record["image"]["file_name"]).with_suffix("")
-        yield _labelled(record, f"{video}_{record['image']['frame']:06}.jpg", image)
+        video = Path(record["image"]["file_name"]).with_suffix("")
+        yield _labelled(record, str(with_ending(video, f"_{record['image']['frame']:06}.jpg")), image)
 
 
 def _labelled(record: Record, file: str, pixels: Path | Image.Image) -> LabelledImage:

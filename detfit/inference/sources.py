@@ -12,16 +12,16 @@ from PIL import Image
 
 from detfit.data.formats.draft import ids_from_files
 from detfit.data.formats.tree import Tree
-from detfit.data.images import SUFFIXES, decode
+from detfit.data.images import SUFFIXES, UnreadableImageError, decode
 from detfit.data.scaling import AS_VIEWED, Scaling
-from detfit.errors import UserError
+from detfit.errors import OutageError, UserError, is_outage
 from detfit.inference import video
 from detfit.messages import listing, logger
 
 
 class Item(NamedTuple):
     entry: dict[str, Any]  # its record in images.json, still without its size
-    read: Callable[[], Image.Image]  # raises `UnreadableImageError`
+    read: Callable[[], Image.Image]  # raises `UnreadableImageError`, or `OutageError` if its disk is away
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class ImageFiles:
     files: list[str]
     apply_exif: bool
     scaling: Scaling
+    unreachable: frozenset[str] = frozenset()  # from the start, as a broken link is
 
     def count(self) -> int:
         return len(self.files)
@@ -39,14 +40,22 @@ class ImageFiles:
         numbers = ids if all(isinstance(own, int) for own in ids) else range(1, len(ids) + 1)
         del ids
         for image_id, file in zip(numbers, self.files, strict=True):
-            read = partial(decode, self.root / file, apply_exif=self.apply_exif, scaling=self.scaling)
-            yield Item({"id": image_id, "file_name": file}, read)
+            yield Item({"id": image_id, "file_name": file}, partial(self._read, file))
+
+    def _read(self, file: str) -> Image.Image:
+        try:
+            return decode(self.root / file, apply_exif=self.apply_exif, scaling=self.scaling)
+        except UnreadableImageError as error:
+            if file not in self.unreachable and is_outage(error.__cause__ or error):
+                raise _gone(self.root / file, str(error)) from None
+            raise
 
 
 @dataclass(frozen=True)
 class VideoFiles:
     root: Path
     files: list[str]
+    unreachable: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         video.pyav()  # for its error
@@ -58,6 +67,8 @@ class VideoFiles:
     def __iter__(self) -> Iterator[Item]:
         frames = ((file, frame) for file in self.files for frame in video.frames(self.root / file))
         for image_id, (file, frame) in enumerate(frames, 1):
+            if frame.is_damaged and file not in self.unreachable:
+                _require_readable(self.root / file)
             yield Item({"id": image_id, "file_name": file, "frame": frame.number, "seconds": frame.seconds}, frame.read)
 
 
@@ -90,4 +101,22 @@ def find_source(
     chosen = images or videos
     root = path if path.is_dir() else Path(os.path.commonpath({file.rpartition("/")[0] or "/" for file in chosen}))
     files = [os.path.relpath(file, root) for file in chosen]
-    return ImageFiles(root, files, apply_exif, scaling) if images else VideoFiles(root, files)
+    unreachable = frozenset(file for file in files if not os.access(root / file, os.R_OK))
+    return ImageFiles(root, files, apply_exif, scaling, unreachable) if images else VideoFiles(root, files, unreachable)
+
+
+def _require_readable(path: Path) -> None:
+    """FFmpeg has the same error for some damaged files as for a disk that fails."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 1))
+            file.read()
+    except OSError as error:
+        raise _gone(path, error.strerror or str(error)) from None
+
+
+def _gone(path: Path, reason: str) -> OutageError:
+    return OutageError(
+        f"Cannot read {path}: {reason}. It was there at the start, so its disk may be away. Once it is back, run the "
+        "command again with the same run_dir."
+    )

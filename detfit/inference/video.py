@@ -22,6 +22,7 @@ class Frame(NamedTuple):
     number: int  # from 0
     seconds: float  # since the first frame
     read: Callable[[], Image.Image]
+    is_damaged: bool = False
 
 
 def pyav() -> Any:
@@ -37,7 +38,7 @@ def frames(path: Path) -> Iterator[Frame]:
     seconds, start = 0.0, None
     for number, frame in enumerate(_decoded(path)):
         if isinstance(frame, str):
-            yield Frame(number, seconds, partial(_fail, f"{frame}, at frame {number}" if number else frame))
+            yield Frame(number, seconds, partial(_fail, f"{frame}, at frame {number}" if number else frame), True)
             continue
         time = number / _USUAL_RATE if frame.time is None else frame.time
         start = time if start is None else start

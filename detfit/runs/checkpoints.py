@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from detfit.config.schema import Config
+from detfit.data.intake import recall_training_images
 from detfit.data.plan import Timeline
 from detfit.errors import UserError, first_line
 from detfit.lightning.saving import AtomicCheckpointIO
@@ -33,6 +34,7 @@ def describe(
     typed_keys: list[str],
     spec: ModelSpec,
     fingerprint: dict[str, Any],
+    trained_on: list[str] | None,
     timeline: Timeline,
 ) -> dict[str, Any]:
     """The `detfit` entry of a checkpoint, less the `state`. Plain values, so that it loads with `weights_only=True`."""
@@ -44,6 +46,7 @@ def describe(
         "typed_keys": typed_keys,
         "blueprint": asdict(spec),
         "dataset": fingerprint,
+        "trained_on": trained_on,
         "timeline": asdict(timeline),
     }
 
@@ -57,6 +60,7 @@ class Checkpoint:
     typed_keys: list[str]
     spec: ModelSpec
     fingerprint: dict[str, Any]
+    trained_on: list[str] | None  # content fingerprints of the training images; format 1 has none
     timeline: Timeline
     state: RunState
     weights: dict[str, Tensor]
@@ -72,6 +76,12 @@ class Checkpoint:
     @property
     def position(self) -> Position:
         return self.state.position(self.step)
+
+    def training_images(self) -> list[str] | None:
+        """`trained_on`, or for format 1 the same from the run's dataset, if that is still there."""
+        if self.trained_on is not None or not self.locates_dataset:
+            return self.trained_on
+        return recall_training_images(self.config["data"], self.fingerprint)
 
     @classmethod
     def parse(cls, content: Any, path: Path) -> "Checkpoint":
@@ -91,6 +101,7 @@ class Checkpoint:
                 stored["typed_keys"],
                 ModelSpec(**stored["blueprint"]),
                 stored["dataset"],
+                stored["trained_on"],
                 Timeline(**stored["timeline"]),
                 RunState(**stored["state"]),
                 {name.removeprefix("model."): tensor for name, tensor in content["state_dict"].items()},
@@ -136,7 +147,7 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 has no identity. What a resume leaves alone gives one, in which a run's folder and mirror agree."""
     if stored["format_version"] == 1:
         facts = [stored["dataset"], *(stored["config"].get(key) for key in _FACTS_OF_FORMAT_1)]
-        stored = stored | {"run": asdict(Identity.derived_from(facts)), "locates_dataset": True}
+        stored = stored | {"run": asdict(Identity.derived_from(facts)), "locates_dataset": True, "trained_on": None}
     return stored | {"format_version": FORMAT_VERSION, "config": migrate_config(stored["config"])}
 
 

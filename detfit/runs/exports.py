@@ -28,6 +28,7 @@ def weights_file(checkpoint: Checkpoint) -> bytes:
         checkpoint.typed_keys,
         checkpoint.spec,
         checkpoint.fingerprint,
+        checkpoint.training_images(),
         checkpoint.timeline,
     )
     description["blueprint"] = map_leaves(description["blueprint"], _without_model_folder)

@@ -92,3 +92,9 @@ def write_config(folder: Path, config: Config) -> None:
 
 def how_to_resume(run_dir: Path, step: int) -> str:
     return f"Saved at step {step}. Go on with:\n  {command_line('train', f'resume={run_dir}')}"
+
+
+def output_folder(*arguments):  # type: ignore[no-untyped-def]
+    from detfit.runs import outputs
+
+    return outputs.output_folder(*arguments)

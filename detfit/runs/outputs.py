@@ -37,7 +37,7 @@ def require_empty(folder: Path) -> None:
 
 def require_new_file(path: Path) -> None:
     found = Contents(files=[path.name] if os.path.lexists(path) else [])
-    require_empty_or_own(path.parent, found, None, "Remove it, or choose another output.")
+    require_empty_or_own(path.parent, found, None, "Move that away, or choose another place.")
 
 
 @contextmanager

@@ -129,7 +129,9 @@ def _controller(
         MemoryUseGuard(MemoryMonitor(*memory_settings, context.node, context.device), recorder),
         LoadingGuard(config.data.workers, context.activity, recorder),
     ]
-    description = describe(job.run, config.plain(), job.typed_keys, job.spec, job.fingerprint, job.timeline)
+    description = describe(
+        job.run, config.plain(), job.typed_keys, job.spec, job.fingerprint, job.trained_on, job.timeline
+    )
     mirror = config.save.mirror if context.rank == 0 else None
     uploader = Uploader(mirror, job.run_dir, job.run, job.lease, recorder.disk.patience) if mirror else None
     saved = state.position(job.first_step)

@@ -23,7 +23,9 @@ def chosen(monkeypatch):
                 raise socket.gaierror
             return [(0, 0, 0, "", (name_gives, 0))]
 
-        entries = {name: [SimpleNamespace(address=address)] for name, address in INTERFACES.items()}
+        entries = {
+            name: [SimpleNamespace(address=address, family=socket.AF_INET)] for name, address in INTERFACES.items()
+        }
         monkeypatch.setattr("psutil.net_if_addrs", lambda: entries)
         monkeypatch.setattr("socket.getaddrinfo", resolve)
         monkeypatch.setattr(network, "_address_towards", routes.__getitem__)

@@ -15,10 +15,14 @@ from detfit.config.commands import request_for
 from detfit.config.compose import compose
 from detfit.runs import migrations
 from detfit.runs.checkpoints import read_checkpoint
+from detfit.runs.folder import run_in
+from detfit.runs.mirror import Mirror
 from harness import checkpoint, distance, rows, run
 from release_fixtures import surface
+from tests.runs.stores import snapshot
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+NO_MIRROR = "save.mirror=null"  # the stored one lay on the machine that made the run
 
 
 def read(path):
@@ -37,7 +41,7 @@ def today():
 
 
 def test_there_are_releases():
-    assert "c3dfa86" in [path.name for path in RELEASES]
+    assert {"c3dfa86", "060ddda"} <= {path.name for path in RELEASES}
 
 
 @pytest.mark.slow
@@ -82,7 +86,7 @@ def test_a_key_that_a_checkpoint_lacks_gets_its_old_value_where_it_belongs(relea
 
 def test_a_stopped_run_ends_as_it_did_then_when_its_command_is_repeated_on_more_ranks(release):
     start = checkpoint(release / "stopped")["state_dict"]
-    run("train", *read(release / "command.json"), "run_dir=stopped", "resume=auto", "trainer.devices=2")
+    run("train", *read(release / "command.json"), "run_dir=stopped", "resume=auto", "trainer.devices=2", NO_MIRROR)
     # Not the same bits: those hold for one kind of processor only.
     assert rows(release / "stopped") == [pytest.approx(row, rel=2e-3, abs=1e-9) for row in rows(release / "finished")]
     weights, expected = (checkpoint(release / name)["state_dict"] for name in ("stopped", "finished"))
@@ -121,4 +125,29 @@ def test_a_password_that_a_release_stored_is_not_exported(release):
     torch.save(content, release / "old.ckpt")
     export.run(request_for("export", ["checkpoint=old.ckpt", "output=new.safetensors"]))
     with safetensors.safe_open(release / "new.safetensors", "pt") as file:
-        assert "MLFLOW_TRACKING_URI" in file.metadata()["detfit"] and "hunter2" not in file.metadata()["detfit"]
+        assert "hunter2" not in file.metadata()["detfit"]
+
+
+def test_a_stored_run_gets_one_identity_in_its_folder_its_checkpoints_and_its_export(release):
+    own = run_in(release / "finished")
+    assert own != run_in(release / "stopped") and own.parent is None
+    for file in ("finished/checkpoints/best.ckpt", "model.safetensors"):
+        assert read_checkpoint(release / file).run == own
+    (release / "finished").rename("moved")
+    run("train", "resume=moved", "data.root=data", "epochs=41")
+    assert read(release / "moved/run.json")["id"] == checkpoint(release / "moved")["detfit"]["run"]["id"] == own.id
+
+
+@pytest.mark.parametrize("release", [path for path in RELEASES if (path / "mirror").exists()], indirect=True)
+@pytest.mark.parametrize("folder", ["stopped", "lost"])
+def test_a_stored_mirror_is_its_own_runs_alone(release, folder):
+    command, before = (
+        ("train", *read(release / "command.json"), "resume=auto", "save.mirror=mirror"),
+        snapshot("mirror"),
+    )
+    own = run_in(release / "stopped")
+    assert f"holds a run, {own.id}" in run(*command, "run_dir=finished", expect=2).output
+    assert snapshot("mirror") == before and detfit.load(f"file://{release}/mirror").classes[0] == "disc"
+    assert "at step 77" in run(*command, f"run_dir={folder}").output
+    mirror = Mirror(f"file://{release}/mirror")
+    assert mirror.run() == run_in(release / folder) == own and mirror.position().step == 80

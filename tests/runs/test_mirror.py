@@ -1,86 +1,27 @@
-"""`save.mirror`, against SeaweedFS's S3 server where `weed` is installed, and otherwise against a folder."""
+"""`save.mirror`, against a folder and an S3 server."""
 
-import os
 import shutil
-import subprocess
+import signal
+import socket
 import time
-import uuid
-from contextlib import suppress
 from pathlib import Path
 
-import fsspec
 import psutil
 import pytest
 
 import detfit
+from detfit import cli
 from detfit.config.compose import compose
+from detfit.runs import store
 from detfit.runs.checkpoints import CheckpointFolder
+from detfit.runs.folder import run_in
+from detfit.runs.lease import Lease
 from detfit.runs.mirror import Mirror
 from detfit.runs.state import Position
-from harness import Command, checkpoint, differences, fault, free_port, rows, run
+from harness import Command, checkpoint, differences, fault, rows, run
+from tests.runs.stores import SECRET
 
 RUN = Path("run")
-SECRET = "a-secret-of-the-store"
-
-
-class Folder:
-    def __init__(self, root):
-        self.root, self.url, self.env = root, f"file://{root}/store", {}
-
-    def start(self):
-        (self.root / "store").unlink(missing_ok=True)
-        (self.root / "down").mkdir(exist_ok=True)
-        (self.root / "down").rename(self.root / "store")
-
-    def stop(self):
-        (self.root / "store").rename(self.root / "down")
-        (self.root / "store").touch()
-
-
-class Seaweed:
-    def __init__(self, root):
-        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-        self.root, self.ports, self.url = root, {name: free_port() for name in names}, "s3://bucket"
-        self.env = {"AWS_ACCESS_KEY_ID": "detfit", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_DEFAULT_REGION": "us-east-1"}
-        self.env |= {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports['s3.port']}", "NO_PROXY": "127.0.0.1"}
-        self.env |= {"AWS_EC2_METADATA_DISABLED": "true"}
-
-    def start(self):
-        command = ["weed", "server", "-s3", f"-dir={self.root}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
-        command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=50"]
-        command += ["-s3.port.iceberg=0", *(f"-{name}={port}" for name, port in self.ports.items())]
-        with (self.root / "log").open("a") as log:
-            self.server = subprocess.Popen(command, env=os.environ | self.env, cwd=self.root, stderr=log, stdout=log)
-        store, deadline = fsspec.filesystem("s3", skip_instance_cache=True), time.monotonic() + 90
-        while self.server.poll() is None and time.monotonic() < deadline:
-            with suppress(Exception):
-                store.makedirs("bucket", exist_ok=True)
-                store.pipe("bucket/ready", b"ready" * 100_000)
-                return
-            time.sleep(0.2)
-        raise TimeoutError((self.root / "log").read_text()[-3000:])
-
-    def stop(self):
-        self.server.kill()
-        self.server.wait()
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    server = (Seaweed if shutil.which("weed") else Folder)(tmp_path_factory.mktemp("store"))
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in server.env.items():
-            patch.setenv(name, value)
-        try:
-            server.start()
-            yield server
-        finally:
-            server.stop()
-
-
-@pytest.fixture
-def url(server):
-    return f"{server.url}/{uuid.uuid4().hex}"
 
 
 @pytest.mark.slow
@@ -94,7 +35,7 @@ def test_a_run_whose_machine_is_lost_goes_on_from_the_mirror(exact, unbroken, ur
     assert differences(RUN, unbroken) == []
     assert not any(SECRET.encode() in file.read_bytes() for file in RUN.rglob("*") if file.is_file())
 
-    run("train", f"resume={url}", "epochs=3", "stop_at_step=9", "run_dir=longer")
+    run("train", f"resume={url}", "epochs=3", "stop_at_step=9", "run_dir=longer", f"save.mirror={url}")
     assert rows(Path("longer"))[:-1] == rows(unbroken) and mirror.position().step == 9
     run(*exact, f"init_from={url}/checkpoints/last.ckpt", "stop_at_step=1", "run_dir=new")
     assert rows(Path("new"))[0]["train/loss"] < rows(unbroken)[0]["train/loss"]
@@ -103,23 +44,24 @@ def test_a_run_whose_machine_is_lost_goes_on_from_the_mirror(exact, unbroken, ur
 
 def upload_until_killed(arguments):
     """Dies with half of the last checkpoint sent."""
-    copy = shutil.copyfileobj
 
-    def copy_half(source, target, length):
-        if source.name.endswith("last.ckpt"):
-            target.write(source.read(100_000) * 600)  # enough for S3 to get a part
+    def copy_half(self, source, target):
+        if getattr(source, "name", "").endswith("last.ckpt"):
+            target.write(source.read(100_000) * 200)  # enough for S3 to get a part
             target.flush()
             psutil.Process().kill()
-        copy(source, target, length)
+        shutil.copyfileobj(source, target)
 
-    shutil.copyfileobj = copy_half
-    Mirror(arguments[0]).upload(Path(arguments[1]), Position(999, 0, 0))
+    store.Store._copy = copy_half
+    own = run_in(folder := Path(arguments[1]))
+    Mirror(arguments[0]).upload(folder, own, Position(999, 0, 0), Lease(own.id))
 
 
 @pytest.mark.slow
 def test_a_kill_in_an_upload_leaves_a_whole_run(exact, unbroken, url):
     run(*exact, "stop_at_step=5", "run_dir=run", f"save.mirror={url}")
-    run(url, unbroken, main=f"{__name__}:upload_until_killed", expect=-9)
+    run("train", "resume=run", "save.mirror=null")
+    run(url, "run", main=f"{__name__}:upload_until_killed", expect=-9)
     Mirror(url).download(Path("fetched"))
     assert checkpoint(Path("fetched"))["global_step"] == 5 and len(CheckpointFolder(Path("fetched")).files()) == 2
     run("train", f"resume={url}", "run_dir=other")
@@ -143,9 +85,66 @@ def test_a_store_that_is_down_stops_no_step_and_catches_up(exact, unbroken, serv
 
 
 @pytest.mark.parametrize(
-    ("url", "says"), [("s3://me:hunter2@bucket/run", "credentials in the environment"), ("nope://a", "fsspec knows")]
+    ("url", "says"),
+    [
+        ("s3://me:hunter2@bucket/run", "credentials in the environment"),
+        ("nope://a", "fsspec knows"),
+        ("s3://bucket/run?sig=hunter2", "holds a secret"),
+    ],
 )
 def test_a_wrong_url_is_refused(url, says):
     with pytest.raises(detfit.UserError, match=says) as caught:
-        Mirror(compose([f"save.mirror={url}"]).config.save.mirror)
+        Mirror(compose([f"save.mirror={url}"]).config.save.mirror).position()
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_run_whose_last_upload_fails_does_not_succeed_and_a_resume_sends_the_rest(exact, unbroken, server, url):
+    pause = fault("Trouble", what="pause", where="step", rank=0)
+    with Command(*exact, *pause, "run_dir=run", f"save.mirror={url}", "guards.outage_seconds=0.3") as job:
+        job.wait_until(lambda: "Run folder" in job.output)
+        server.stop()
+        try:
+            outcome = job.wait()
+        finally:
+            server.start()
+    assert outcome.code == 1 and "lacks the last checkpoint" in outcome.output and "Done" not in outcome.output
+    assert (
+        "already finished" in run("train", "resume=run", "+callbacks.Trouble=null", "guards.outage_seconds=60").output
+    )
+    Mirror(url).download(Path("fetched"))
+    assert differences(Path("fetched"), unbroken) == []
+
+
+@pytest.fixture
+def silent_store(monkeypatch):
+    """It accepts connections and never answers."""
+    with socket.create_server(("127.0.0.1", 0), backlog=64) as listener:
+        settings = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{listener.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
+        settings |= {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b", "AWS_EC2_METADATA_DISABLED": "true"}
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        listener.settimeout(60)
+        yield listener
+
+
+def with_short_waits(arguments):
+    store.ANSWER_SECONDS = 0.5
+    cli.main(arguments)
+
+
+@pytest.mark.parametrize("key", ["save.mirror", "resume", "init_from"])
+def test_a_store_that_never_answers_is_given_up(tiny, silent_store, key):
+    outcome = run(*tiny, f"{key}=s3://bucket/run", main=f"{__name__}:with_short_waits", expect=1)
+    assert "Cannot reach s3://bucket/run: no answer in 0.5 s" in outcome.output
+
+
+@pytest.mark.parametrize("in_a_rank", [False, True], ids=["at the start", "at the end"])
+def test_a_wait_for_a_store_hears_signals(tiny, silent_store, in_a_rank):
+    if in_a_rank:
+        run(*tiny, "run_dir=run", "stop_at_step=7")
+    command = (*tiny, "resume=auto", "run_dir=run", "save.mirror=s3://bucket/run")
+    main = f"{__name__}:with_short_waits" if in_a_rank else "detfit.cli:main"
+    with Command(*command, main=main) as job, silent_store.accept()[0]:
+        job.wait_until(lambda: not in_a_rank or "epoch 2/2  val" in job.output)
+        job.signal_group(signal.SIGTERM)
+        assert job.wait(seconds=12).code in (1, 143)

@@ -32,7 +32,7 @@ def test_what_a_run_folder_holds(stopped):
     names = sorted(path.name for path in (stopped / "checkpoints").iterdir())
     assert names == ["best.ckpt", "last.ckpt", "step-0000004.ckpt", "step-0000005.ckpt", "step-0000006.ckpt"]
     content = checkpoint(stopped)
-    assert (content["global_step"], content["detfit"]["format_version"]) == (6, 1)
+    assert (content["global_step"], content["detfit"]["format_version"]) == (6, 2)
     assert yaml.safe_load((stopped / "config.yaml").read_text()) == content["detfit"]["config"]
     assert not torch.equal(
         content["ema"]["rpn.head.cls_logits.bias"], content["state_dict"]["model.rpn.head.cls_logits.bias"]

@@ -145,3 +145,13 @@ def test_an_exception_in_a_step_saves_the_step_before(tiny, where):
     output = run(*tiny, *mishap("raise", 3, where, rank=1), "trainer.devices=2", expect=1).output
     assert output.count("a planted error\n") == 1 and "Saved at step 2" in output
     assert [row["step"] for row in rows(RUN)] == [1, 2]
+
+
+def test_a_run_whose_logger_lacks_rows_does_not_succeed_and_a_resume_sends_them(tiny):
+    Path("down").touch()
+    logger = *WITH_FAULTS, "~logger.kind", "+logger._target_=faults.FlakyLogger"
+    output = run(*tiny, *logger, "guards.outage_seconds=0.3", "run_dir=run", expect=1).output
+    assert "The logger lacks the last rows: the server is down" in output and "Done" not in output
+    Path("down").unlink()
+    assert "already finished" in run("train", "resume=run", "trust_code=true").output
+    assert logged_steps() == list(range(1, 9))

@@ -31,9 +31,6 @@ def check_settings(config: Config, typed_keys: list[str]) -> None:
     chosen = [key for key in typed_keys if key.partition(".")[0] == "backbone" and "freeze" not in key]
     if chosen and not has_backbone:
         raise UserError(f"{OWN_BACKBONE}: {chosen[0]}.")
-    untrained = isinstance(backbone, TimmBackbone) and not (backbone.pretrained or backbone.weights or config.init_from)
-    if untrained and has_backbone and backbone.freeze not in ([], [0]):
-        logger.warning("The backbone is not pretrained, so its frozen part stays random. Set backbone.freeze=0.")
     if (group := config.loss_group_size or 0) > config.pass_size:
         logger.warning(
             f"micro_batch_size={config.pass_size} does not apply to training: loss_group_size={group} images "
@@ -50,6 +47,15 @@ def check_settings(config: Config, typed_keys: list[str]) -> None:
         if isinstance(target, Target):
             check_arguments(target)
     check_callbacks(config.callbacks)
+
+
+def refuse_frozen_noise(config: Config, typed_keys: list[str]) -> None:
+    """For a new run, unless its command asks for just that."""
+    backbone = config.backbone
+    untrained = isinstance(backbone, TimmBackbone) and not (backbone.pretrained or backbone.weights or config.init_from)
+    stays_frozen = backbone.freeze not in ([], [0]) and "backbone.freeze" not in typed_keys
+    if untrained and stays_frozen and takes_backbone(config):
+        raise UserError("The backbone is not pretrained, so its frozen part would stay random. Set backbone.freeze=0.")
 
 
 def check_dataset(config: Config, dataset: Dataset) -> None:

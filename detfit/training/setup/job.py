@@ -23,6 +23,7 @@ class Job:
     typed_keys: list[str]
     dataset: Dataset
     fingerprint: dict[str, Any]
+    trained_on: list[str]
     spec: ModelSpec
     timeline: Timeline
     weights: dict[str, Tensor]

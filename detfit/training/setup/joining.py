@@ -11,6 +11,7 @@ from detfit.config.checking import flatten
 from detfit.config.compose import Request
 from detfit.config.targets import add_to_import_path
 from detfit.data.intake import load_dataset
+from detfit.data.leaks import without_trained_images
 from detfit.distributed import collectives
 from detfit.distributed.activity import Activity
 from detfit.errors import StoppedError, UserError
@@ -88,7 +89,8 @@ def share_job(prepare: Callable[[], Job | TrainResult], activity: Activity) -> J
             job = prepared
         else:
             add_to_import_path(job.config.config_dir)
-            job = replace(job, dataset=limited_data(load_dataset(job.config.data), job.config))
+            dataset = without_trained_images(load_dataset(job.config.data), job.trained_on, job.config.data)
+            job = replace(job, dataset=limited_data(dataset, job.config))
         fingerprint = flatten(job.dataset.fingerprint())
     _require_same(fingerprint, "dataset", "Give every node the same copy of it.")
     return job

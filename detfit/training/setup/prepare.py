@@ -11,6 +11,7 @@ from detfit.config.schema import Config
 from detfit.data.contrast import settle_scaling
 from detfit.data.dataset import Dataset
 from detfit.data.intake import announce, load_dataset
+from detfit.data.leaks import training_fingerprints, without_trained_images
 from detfit.data.plan import Sharding, Timeline, images_per_epoch, repeats_for, steps_per_epoch
 from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
@@ -32,7 +33,7 @@ from detfit.storage import writing_to
 from detfit.training.optim.freezing import frozen_parameters
 from detfit.training.optim.optimizer import try_optimizer
 from detfit.training.optim.schedule import try_schedule
-from detfit.training.setup.checks import check_dataset, check_settings
+from detfit.training.setup.checks import check_dataset, check_settings, refuse_frozen_noise
 from detfit.training.setup.finished import already_done
 from detfit.training.setup.job import Job
 from detfit.training.setup.limits import as_dev_run, limited_data, limited_steps
@@ -72,9 +73,11 @@ def prepare(
         config = as_dev_run(plan.config)
         if plan.choices:
             logger.info(str(plan))
+        refuse_frozen_noise(config, request.typed_keys)
     check_settings(config, request.typed_keys)
     check_dataset(config, dataset)
-    dataset = limited_data(dataset, config)
+    trained_on = training_fingerprints(dataset, _trained_on_so_far(checkpoint, config))
+    dataset = limited_data(without_trained_images(dataset, trained_on, config.data), config)
     train, fingerprint = dataset.splits["train"], dataset.fingerprint()
     epoch_steps = steps_per_epoch(train, config.batch_size, repeats_for(train, config))
     epoch_steps = limited_steps(epoch_steps, config.trainer.limit_train_batches)
@@ -98,6 +101,7 @@ def prepare(
     config, lease, path = occupy(start, config, held)
     typed_keys = typed_so_far(request, checkpoint.typed_keys if checkpoint else [])
     step = checkpoint.step if checkpoint else 0
+    weights = model.state_dict()
     job = Job(
         start.run,
         lease,
@@ -105,9 +109,10 @@ def prepare(
         typed_keys,
         dataset,
         fingerprint,
+        trained_on,
         spec,
         timeline,
-        model.state_dict(),
+        weights,
         state,
         step,
         path,
@@ -125,8 +130,7 @@ def plan_run(request: Request, dataset: Dataset, network: dict[str, Any] | None,
     if "size" in request.typed_keys and not follows_size(request.auto_keys):
         raise UserError("size has no effect on this recipe. Remove it, or use +experiment=coco_seg or coco_det.")
     dataset.require_trainable(masks=False)
-    initial = read_tensor_file(local_copy(config.init_from)) if config.init_from else None
-    earlier = Checkpoint.parse(initial, Path(str(config.init_from))).config if is_detfit(initial) else None
+    earlier = initial.config if (initial := _initial_checkpoint(config)) else None
     default = build.resize_for(config, ModelSpec([], [], 0, network=network))
     plan = make_plan(config, request.auto_keys, dataset, default, on_gpu, earlier)
     return plan._replace(config=plan.config.storing(config.interpolations))
@@ -144,6 +148,21 @@ def initial_weights(config: Config, spec: ModelSpec) -> InitialWeights | None:
     published = build.pretrained_classes(config, spec.network) or []
     classes = published if published and len(published) != len(spec.classes) else None
     return InitialWeights(label, state_dict_in(content, path), classes)
+
+
+def _initial_checkpoint(config: Config) -> Checkpoint | None:
+    """None also where `init_from` names a bare file of weights."""
+    if config.init_from is None:
+        return None
+    content = read_tensor_file(path := local_copy(config.init_from))
+    return Checkpoint.parse(content, path) if is_detfit(content) else None
+
+
+def _trained_on_so_far(resumed: Checkpoint | None, config: Config) -> list[str]:
+    if resumed is not None:
+        return resumed.trained_on or []
+    initial = _initial_checkpoint(config)
+    return (initial.training_images() if initial else None) or []
 
 
 def announce_start(job: Job, topology: Topology, changed: list[str]) -> None:
