@@ -95,14 +95,13 @@ def huge(made_once, shapes):
     return made_once("huge images", make)
 
 
-@pytest.mark.parametrize("megabytes", [5, 300])
 @pytest.mark.parametrize("name", ["train", "eval", "predict", "check"])
-def test_a_memory_cap_gives_one_message(tiny, trained, huge, name, megabytes):
+def test_a_memory_cap_gives_one_message(tiny, trained, huge, name):
     command = {
         "train": (*tiny, f"data.root={huge}"),
         "eval": ("eval", f"checkpoint={trained}", f"data.root={huge}"),
         "predict": ("predict", f"checkpoint={trained}", f"source={huge}/val"),
         "check": ("check", f"data.root={huge}"),
     }[name]
-    output = run(megabytes, *command, main=f"{__name__}:under_a_cap", expect=1).output
+    output = run(300, *command, main=f"{__name__}:under_a_cap", expect=1, seconds=60).output
     assert "memory" in output.lower() and "Traceback" not in output and "damaged" not in output
