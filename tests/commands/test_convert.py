@@ -16,6 +16,7 @@ from detfit.data.images import decode
 from detfit.data.masks import polygon_rle, rle_pixels
 from detfit.data.writers import copies
 from harness import run
+from tests.data.exports import pixels as rasterised
 from tests.helpers import coco, load, write_coco, write_image, write_text
 
 FORMATS = ("coco", "yolo", "labelme")
@@ -91,9 +92,12 @@ def test_holes_parts_and_crowds_are_kept_as_far_as_the_format_can_and_counted(tm
     found, said = objects(convert("data", to)), "\n".join(messages)
     if to != "coco":
         assert expected["train", "1.jpg"].pop()[-1] == 1
+    if to == "yolo":  # a box among polygons is a rectangle
+        name, box, _, crowd = expected["train", "1.jpg"].pop()
+        expected["train", "1.jpg"].append((name, box, rasterised([10, 20, 40, 20, 40, 60, 10, 60]), crowd))
     assert_same(found, expected)
     assert ("1 crowd regions were left out" in said) == ("1 masks have holes" in said) == (to != "coco")
-    assert ("2 objects have several parts" in said) == ("1 images have both boxes" in said) == (to == "yolo")
+    assert ("2 objects have several parts" in said) == ("1 objects have only a box" in said) == (to == "yolo")
 
 
 def test_a_yolo_polygon_is_cut_at_the_edge_of_its_image(tmp_path):

@@ -13,6 +13,8 @@ from detfit.data.writers.records import LabelledImage
 
 _RENAMED = "images share a name with another, and their copies were renamed"
 _REDRAWN = "images are turned or scaled against their labels, and were saved anew as they were labelled"
+_RARE = "images are in a format that other tools pass over, and were saved anew as PNG"
+_RARE_SUFFIXES = (".gif", ".ppm", ".pgm")
 _UNREADABLE = "images cannot be read, and were left out"
 _JPEG_QUALITY = 95
 _LONGEST_STEM = 200
@@ -48,11 +50,13 @@ def _free_stem(file: str, taken: set[str]) -> str:
 def _copy(image: LabelledImage, folder: Path, stem: str, apply_exif: bool, scaling: Scaling, changes: Problems) -> str:
     """Byte for byte, wherever a tool that obeys EXIF then sees the frame of the labels."""
     pixels, suffix = image.pixels, PurePosixPath(image.file).suffix
+    suffix = ".jpg" if suffix.lower() == ".jfif" else suffix
     if isinstance(pixels, Path):
-        if read_size(pixels) == image.size and (apply_exif or not has_orientation(pixels)):
+        is_as_labelled = read_size(pixels) == image.size and (apply_exif or not has_orientation(pixels))
+        if is_as_labelled and suffix.lower() not in _RARE_SUFFIXES:
             return Path(shutil.copyfile(pixels, folder / f"{stem}{suffix}")).name
         pixels = decode(pixels, image.size, apply_exif, scaling=scaling).resize(image.size[::-1])
-        changes.add(_REDRAWN, image.file)
+        changes.add(_RARE if is_as_labelled else _REDRAWN, image.file)
     name = stem + (suffix if suffix.lower() in (".jpg", ".jpeg") else ".png")
     pixels.save(folder / name, quality=_JPEG_QUALITY)
     return name

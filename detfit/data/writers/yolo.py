@@ -15,28 +15,49 @@ from detfit.data.writers.shapes import outlined_objects, rings_of
 IMAGES = "images/{split}"
 
 _PARTS = "objects have several parts, and YOLO has one polygon for each. The parts are joined by lines of no width"
-_MIXED = "images have both boxes and polygons, which detfit reads and some other tools do not"
+_MIXED = "objects have only a box and became rectangles, since Ultralytics and CVAT take no boxes among polygons"
+_NO_VAL = "split is given as `val` too, since Ultralytics needs one. Its scores will be too high"
 _DIGITS = 8
 _OVERHANG_PIXELS = 1  # up to this, moving a corner to the edge hardly changes the shape
 
 
 def write(root: Path, splits: Splits, categories: Categories, changes: Problems) -> None:
+    has_polygons = False
     for split, images in splits.items():
         folder = root / "labels" / split
         folder.mkdir(parents=True)
         for image in images:
-            (folder / image.file).with_suffix(".txt").write_text(_labels(image, changes))
-    content = {split: IMAGES.format(split=split) for split in splits} | {"names": categories.names}
+            (folder / image.file).with_suffix(".txt").write_text(text := _labels(image, changes))
+            has_polygons |= any(len(line.split()) > 5 for line in text.splitlines())
+    for file in root.glob("labels/*/*.txt") if has_polygons else ():
+        _boxes_to_rectangles(file, changes)
+    # Ultralytics insists on both keys, and CVAT on a path or a list for each.
+    folders: dict[str, object] = {"train": [], "val": []}
+    folders |= {split: IMAGES.format(split=split) for split in splits}
+    if not folders["val"] and folders["train"]:
+        folders["val"] = folders["train"]
+        changes.add(_NO_VAL, "images/train")
     # Everything is quoted, because parsers disagree on what `no`, `y` and `1e3` are.
-    (root / "data.yaml").write_text(
-        yaml.safe_dump(content, default_style='"', sort_keys=False, allow_unicode=True), "utf-8"
-    )
+    content = folders | {"names": categories.names}
+    text = yaml.safe_dump(content, default_style='"', sort_keys=False, allow_unicode=True)
+    (root / "data.yaml").write_text(text, "utf-8")
+
+
+def _boxes_to_rectangles(file: Path, changes: Problems) -> None:
+    lines = file.read_text().splitlines(keepends=True)
+    boxes = {number: line.split() for number, line in enumerate(lines) if len(line.split()) == 5}
+    for number, (label, *box) in boxes.items():
+        centre, sides = np.array(box, float).reshape(2, 2)
+        corners = centre + sides / 2 * [(-1, -1), (1, -1), (1, 1), (-1, 1)]
+        lines[number] = f"{label} {_fractions(corners.clip(0, 1))}\n"
+        changes.add(_MIXED, file.name)
+    if boxes:
+        file.write_text("".join(lines))
 
 
 def _labels(image: LabelledImage, changes: Problems) -> str:
     sides, lines = np.array(image.size[::-1]), []
-    objects = list(outlined_objects(image, changes))
-    for row, rings in objects:
+    for row, rings in outlined_objects(image, changes):
         if parts := _fit_to_join(rings, image, changes):
             numbers = join(parts).clip(0, sides)
         else:
@@ -46,8 +67,6 @@ def _labels(image: LabelledImage, changes: Problems) -> str:
         if len(parts) > 1:
             changes.add(_PARTS, image.file)
         lines.append(f"{row['category_id']} {_fractions(numbers / sides)}\n")
-    if len({bool(rings) for _, rings in objects}) > 1:
-        changes.add(_MIXED, image.file)
     return "".join(lines)
 
 
