@@ -17,6 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 from PIL import Image
 
+from detfit.data.cache import stamp_of
 from detfit.data.images import UnreadableImageError, decode
 from detfit.data.scaling import AS_VIEWED, Scaling
 from detfit.errors import UserError
@@ -44,10 +45,10 @@ def read_window(
 
 def _archive_of(path: Path, declared: Size, apply_exif: bool, scaling: Scaling = AS_VIEWED) -> Path:
     try:
-        status = path.stat()
+        stamp = stamp_of(path)
     except OSError as error:
         raise UnreadableImageError(error.strerror) from error
-    key = json.dumps([str(path.absolute()), status.st_size, status.st_mtime_ns, declared, apply_exif, scaling])
+    key = json.dumps([str(path.absolute()), stamp, declared, apply_exif, scaling])
     return cache_folder() / "blocks" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.zip"
 
 

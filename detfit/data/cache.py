@@ -26,7 +26,11 @@ class Indexed(NamedTuple):
     objects: Objects
     categories: list[DraftCategory]
     problems: Problems
-    other_files: Sequence[str] = ()  # pictures that it refers to but does not hold: masks, unreadable images
+    other_files: Sequence[str] = ()  # pictures that it refers to but does not hold: masks, and images that are left out
+
+    @property
+    def files(self) -> list[str]:
+        return [self.images.files.string(row) for row in range(len(self.images.sizes))]
 
 
 class IndexCache:
@@ -36,9 +40,8 @@ class IndexCache:
     """
 
     def __init__(self, annotations: Path, context: object) -> None:
-        status = annotations.stat()
         self._path = cache_folder() / "indexes" / f"{_digest(str(annotations.absolute()))}.npz"
-        self._key = _digest([status.st_size, status.st_mtime_ns, status.st_ctime_ns, context, _readers_digest()])
+        self._key = _digest([stamp_of(annotations), context, _readers_digest()])
 
     def load(self) -> Indexed | None:
         with suppress(Exception), self._path.open("rb") as file:  # damage raises many kinds, even tokenize's
@@ -47,11 +50,17 @@ class IndexCache:
             if about["key"] == self._key:
                 categories = [DraftCategory(*category) for category in about["categories"]]
                 problems = Problems(**about["problems"])
-                return Indexed(_table(Images, arrays), _table(Objects, arrays), categories, problems)
+                tables = _table(Images, arrays), _table(Objects, arrays)
+                return Indexed(*tables, categories, problems, about["other_files"])
         return None
 
     def save(self, indexed: Indexed) -> None:
-        about = {"key": self._key, "categories": indexed.categories, "problems": asdict(indexed.problems)}
+        about = {
+            "key": self._key,
+            "categories": indexed.categories,
+            "problems": asdict(indexed.problems),
+            "other_files": indexed.other_files,
+        }
         arrays: dict[str, Any] = {"about": json.dumps(about)}
         for table in (indexed.images, indexed.objects):
             for name, column in vars(table).items():
@@ -61,6 +70,12 @@ class IndexCache:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(self._path, sync=False) as file:  # the archive's checksums show any damage
                 np.savez(file, **arrays)
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Changes when a file is written or replaced. A copy can keep the size and the mtime, but not the other two."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def _table(kind: Any, arrays: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Choosing the scaling from a sample of the training images, and questioning pictures that come out flat."""
+"""Choosing the scaling from a sample of the training images, and refusing one that makes them flat."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from detfit.config.data import Data
 from detfit.data.dataset import Dataset
 from detfit.data.images import DEEP_SUFFIXES, UnreadableImageError, decode, stored
 from detfit.data.index import Split
@@ -17,6 +18,7 @@ from detfit.data.problems import Problems
 from detfit.data.scaling import Raster, Scaling
 from detfit.messages import logger
 
+_KEYS = ("data.bands", "data.pixel_range")
 _MOST_HEADERS = 1024
 _MOST_MEASURED = 64
 _MOST_SHOWN = 8
@@ -41,10 +43,30 @@ def settle_scaling(dataset: Dataset, auto_keys: Collection[str]) -> Dataset:
     """For a new run: the dataset with the scaling that its training images need. What is found joins its problems."""
     train = next(iter(dataset.splits.values()))
     scaling = _measure(_examples(train), dataset.scaling, auto_keys, dataset.problems)
-    labelled = (example for example in _examples(train) if len(example.boxes))
-    flat = _mostly_flat(list(islice(labelled, _MOST_SHOWN)), scaling)
-    dataset.problems.add_many("mostly_flat", len(flat), flat)
+    labelled = list(islice((example for example in _examples(train) if len(example.boxes)), _MOST_SHOWN))
+    if flat := _mostly_flat(labelled, scaling):
+        own = _measure(iter(labelled), Scaling(), _KEYS, Problems())
+        is_the_scaling = own != scaling and not _mostly_flat(labelled, own)
+        dataset.problems.add_many("wrong_scaling" if is_the_scaling else "mostly_flat", len(flat), flat)
     return dataset.with_scaling(scaling)
+
+
+def require_fitting_scaling(count: int, path_of: Callable[[int], Path], config: Data) -> None:
+    """For a trained model, whose scaling stays as it is whatever images it is given."""
+    paths, found, scaling = map(path_of, _shuffled(count)[:_MOST_SHOWN]), Problems(), Scaling.of(config)
+    examples = [_Example(path, str(path), np.zeros((0, 4))) for path in paths]
+    own = _measure(iter(examples), scaling, ["data.pixel_range"] if scaling.bands else _KEYS, found)
+    deep = [example for example in examples if example.name in found.examples.get("deep_image", ())]
+    problems = Problems.of(config)
+    if own.pixel_range and (flat := _mostly_flat(deep, scaling)) and not _mostly_flat(deep, own):
+        remedy = "if they show the same things in other units, add 'data.pixel_range=[{},{}]'".format(*own.pixel_range)
+        problems.add_many("wrong_scaling", len(flat), [f"{flat[0]} is nearly flat in the model's range; {remedy}"])
+    if own.bands and not scaling.bands:
+        remedy = f"add 'data.bands=[{','.join(map(str, own.bands))}]' or the like"
+        problems.add("wrong_scaling", f"they have bands or pages that the model was not trained on; {remedy}")
+    problems.raise_refusals()
+    for line in problems.lines():
+        logger.warning(line)
 
 
 def warn_of_other_scaling(count: int, path_of: Callable[[int], Path], scaling: Scaling) -> None:

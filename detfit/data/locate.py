@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -35,14 +34,13 @@ def find_images(
             paths.append(str(image.path))
             continue
         file, how = next(found)
+        if how == "garbled" and not problems.repairs("garbled_name"):
+            file, how = None, "not found"
         paths.append(file and f"{tree.root}/{file}")
         if file is None:
             problems.add("missing_image", f"{image.file or f'image {image.id!r}'} ({how})")
-        elif how == "relocated":
-            problems.add("relocated_image", f"{image.file} -> {file}")
-    files = [path.removeprefix(f"{tree.root}/") for path in paths if path]
-    shared = [file for file, uses in Counter(files).items() if uses > 1]
-    problems.add_many("shared_image", len(shared), shared)
+        elif how != "exact":
+            problems.add("garbled_name" if how == "garbled" else "relocated_image", f"{image.file} -> {file}")
     return paths
 
 
@@ -52,7 +50,7 @@ def name_untrainable_images(files: Mapping[str, Sequence[str]], problems: Proble
     twice = [file for file in files["train"] if file in others]
     problems.add_many("in_two_splits", len(twice), twice)
     folders = set(map(folder_of, files["train"]))
-    places = {folder: split_named_in(folder) or "test" * mentions_test(folder) for folder in folders}
+    places = {folder: split_named_in(folder) or ("test" if mentions_test(folder) else None) for folder in folders}
     if len(set(places.values())) > 1:
         strays = [file for file in files["train"] if places[folder_of(file)] in ("val", "test")]
         problems.add_many("foreign_image", len(strays), strays)

@@ -115,7 +115,7 @@ _IMAGES = {
         "rows are of tasks that were never annotated, and are left out", ignore="take them as having no objects"
     ),
     "several_annotations": _repaired(
-        "tasks have several annotations; the ground truth, or else the last that has regions, was read",
+        "tasks have several annotations and no ground truth; the last that has regions was read",
         ignore="read the last even if it is empty, and every row of a flat export",
     ),
     "several_images": _repaired(
@@ -136,8 +136,7 @@ _IMAGES = {
     ),
     "mostly_flat": _noted("sampled pictures with objects, which is most, are nearly one colour in their files"),
     "wrong_scaling": _refused(
-        "sampled images do not fit data.pixel_range or data.bands, and come out nearly flat or lose bands. Correct "
-        "that key",
+        "sampled images do not fit data.pixel_range or data.bands, and would be shown wrongly",
         ignore="show them so",
     ),
 }
@@ -157,6 +156,11 @@ _CLASSES = {
     ),
     "several_labels": _repaired(
         "regions have several labels, which make one class in alphabetical order", ignore="keep the written order"
+    ),
+    "sided_classes": _refused(
+        "classes seem to have a side, and a flip would swap left for right. Set augment.flip=0, or name the pairs as "
+        "augment.flip_pairs=[[left_hand,right_hand]]",
+        ignore="flip them under the same label",
     ),
     "unnamed_class": _noted('annotation sets name no class, so their objects are called "object"'),
     "guessed_class": _refused(
@@ -203,7 +207,8 @@ _BOXES = {
     ),
     "rotated_box": _repaired("boxes have a rotation, and became the upright box around them"),
     "four_corners": _repaired(
-        "rows have more than two corners, and became the upright box around them", ignore="read only two corners"
+        "rows have more than two corners; four became the box around them, and others a polygon",
+        ignore="read only two corners",
     ),
     "angle_column": _refused(
         "boxes have an angle, and the table does not give its unit and direction",
@@ -266,7 +271,7 @@ _MASKS = {
     ),
     "smoothed_mask": _refused(
         "masks have many values that cover only thin lines, as smoothing and JPEG leave",
-        repair="make one object of all that is over half the mask's largest value",
+        repair="make each binary, halfway between its border's grey and the farthest",
         ignore="make an object of each value",
     ),
 }

@@ -1,7 +1,7 @@
 """What the intake found in a dataset and what it did about it, grouped by kind."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Self
 
@@ -29,6 +29,10 @@ class Problems:
         ignorable = [name for name, kind in KINDS.items() if kind.ignore]
         _require_known("data.ignore_problems", config.ignore_problems, ignorable)
         return cls(to_repair=tuple(config.repair), to_ignore=tuple(config.ignore_problems))
+
+    def emptied(self) -> Self:
+        """The same settings, for a reading whose problems are counted apart or not at all."""
+        return replace(self, counts={}, examples={})
 
     def add(self, kind: str, example: str) -> None:
         self.add_many(kind, 1, [example])
@@ -69,8 +73,8 @@ class Problems:
             for kind, count in self.counts.items()
         ]
 
-    def lines(self) -> list[str]:
-        return [self._line(kind) for kind in self.counts]
+    def lines(self, refused: bool = True) -> list[str]:
+        return [self._line(kind) for kind in self.counts if refused or self.severity(kind) is not Severity.REFUSED]
 
     def raise_refusals(self) -> None:
         """For every command that trains on, scores or writes out what was read."""

@@ -1,6 +1,5 @@
 """From a draft's objects to sound ones. Repairs happen in memory, and each is counted."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +18,7 @@ _EDGE_TOLERANCE_PIXELS = 1.0
 _CONTRADICTION_PIXELS = 2.0
 _CONTRADICTION_IOU = 0.7
 _FARTHEST_POINT_IN_SIDES = 10
+_LARGELY_INSIDE = 0.65  # of its area; under _CONTRADICTION_IOU, by which a box may be smaller than its mask
 
 _OBJECTS_AT_ONCE = 4096  # the arrays in between then stay in the processor's cache
 
@@ -37,33 +37,52 @@ def repair_objects(draft: Draft, positions: np.ndarray, sizes: np.ndarray, probl
     kept = np.flatnonzero(images >= 0)
     items, images = [draft.objects[row] for row in kept.tolist()], images[kept]
 
-    counts: Counter[str] = Counter()
-
     def report(kind: str, rows: np.ndarray, first: int = 0) -> None:
-        counts[kind] += len(rows)
-        named = (items[first + row] for row in rows)
-        problems.add_many(kind, len(rows), (f"{draft.images[item.image].file}, {item.record}" for item in named))
+        problems.add_many(kind, len(rows), (draft.place_of(items[first + row]) for row in rows))
 
     pieces = [slice(first, first + _OBJECTS_AT_ONCE) for first in range(0, max(1, len(items)), _OBJECTS_AT_ONCE)]
-    objects = Objects.concatenate(
-        [_objects(items[p], images[p], sizes, draft, partial(report, first=p.start)) for p in pieces]
-    )
+    turn = problems.repairs("negative_extent")
+    repaired = [_objects(items[p], images[p], sizes, draft, turn, partial(report, first=p.start)) for p in pieces]
+    objects = Objects.concatenate([piece for piece, _ in repaired])
     sound = ~np.isnan(objects.boxes).any(axis=1)
     report("empty_box", np.flatnonzero(~sound))
-    _question_coordinates(objects, counts, draft, problems)
-    repeats = _duplicates(objects)
-    report("duplicate_annotation" if draft.keep_duplicates else "duplicate", repeats)
-    sound[repeats] = draft.keep_duplicates
+    _judge_coordinates(objects, sum(outside for _, outside in repaired), draft, problems)
+    if problems.repairs(kind := "duplicate_annotation" if draft.has_ids else "duplicate"):
+        repeats = _duplicates(objects)
+        report(kind, repeats)
+        sound[repeats] = False
     if objects.has_mask.any():
         report("box_only", np.flatnonzero(sound & ~objects.has_mask))
     by_image = np.argsort(images, kind="stable")
     return objects.take(by_image[sound[by_image]])
 
 
-def _question_coordinates(objects: Objects, repairs: Counter[str], draft: Draft, problems: Problems) -> None:
+def objects_as_given(draft: Draft, positions: np.ndarray, sizes: np.ndarray, problems: Problems) -> Objects:
+    """Only what an object lacks is derived. What cannot be scored at all, such as a damaged mask, is dropped."""
+    items = draft.objects
+    images = positions[np.array([item.image for item in items], np.int64)]
+
+    def report(kind: str, rows: np.ndarray) -> None:
+        problems.add_many(kind, len(rows), (draft.place_of(items[row]) for row in rows))
+
+    facts = _MaskFacts(np.full((len(items), 4), np.nan), np.zeros(len(items)))
+    polygons = _polygons(items, sizes[images][:, ::-1].astype(np.float64), None, facts, report)
+    rles = _rles(items, sizes[images], facts, report)
+    boxes = np.array([item.box for item in items], np.float64).reshape(-1, 4)
+    around_masks = np.hstack([facts.corners[:, :2], facts.corners[:, 2:] - facts.corners[:, :2]])
+    boxes = np.where(np.isfinite(boxes).all(axis=1, keepdims=True), boxes, around_masks)
+    areas = np.array([item.area for item in items], np.float64)
+    areas = np.where(np.isfinite(areas), areas, np.where(facts.areas > 0, facts.areas, boxes[:, 2] * boxes[:, 3]))
+    labels, crowd = np.array([item.category for item in items], np.int64), np.array([i.crowd for i in items], bool)
+    has_box, by_image = ~np.isnan(boxes[:, 0]), np.argsort(images, kind="stable")
+    report("empty_box", np.flatnonzero(~has_box))
+    return Objects(images, labels, boxes, areas, crowd, polygons, rles).take(by_image[has_box[by_image]])
+
+
+def _judge_coordinates(objects: Objects, outside: int, draft: Draft, problems: Problems) -> None:
     """One such box is a slip. When most are, the file means its numbers another way or describes other images."""
     tiny = int((objects.boxes[:, 2:].min(axis=1) < 1).sum())
-    for kind, count in (("mostly_tiny", tiny), ("mostly_clipped", repairs["clipped_box"] + repairs["empty_box"])):
+    for kind, count in (("mostly_tiny", tiny), ("mostly_clipped", outside)):
         if count > max(1, len(objects.boxes) / 2):
             problems.add_many(kind, count, [str(draft.origin)])
 
@@ -82,9 +101,9 @@ def _duplicates(objects: Objects) -> np.ndarray:
 
 
 def _objects(
-    items: Sequence[DraftObject], images: np.ndarray, sizes: np.ndarray, draft: Draft, report: Report
-) -> Objects:
-    """An object of which nothing is left gets a box of NaN."""
+    items: Sequence[DraftObject], images: np.ndarray, sizes: np.ndarray, draft: Draft, turn: bool, report: Report
+) -> tuple[Objects, int]:
+    """An object of which nothing is left gets a box of NaN. Also returns how many lie largely outside their image."""
     frames = sizes[images][:, ::-1].astype(np.float64)  # width, height
     scales = frames if draft.normalised else None
     facts = _MaskFacts(np.full((len(items), 4), np.nan), np.zeros(len(items)))
@@ -92,12 +111,19 @@ def _objects(
     rles = _rles(items, sizes[images], facts, report)
     boxes = np.array([item.box for item in items], np.float64).reshape(-1, 4)
     with np.errstate(all="ignore"):
-        boxes = _boxes(boxes if scales is None else boxes * np.tile(scales, 2), frames, facts, draft.minimal, report)
+        if turn:
+            report("negative_extent", np.flatnonzero((boxes[:, 2:] < 0).any(axis=1)))
+            boxes = np.hstack([boxes[:, :2] + boxes[:, 2:].clip(max=0), np.abs(boxes[:, 2:])])
+        given = boxes if scales is None else boxes * np.tile(scales, 2)
+        boxes = _boxes(given, frames, facts, draft.minimal, report)
+        whole = np.where(np.isnan(facts.corners[:, 0]), given[:, 2] * given[:, 3], _area(facts.corners))
+        outside = int(np.sum(~(boxes[:, 2] * boxes[:, 3] >= _LARGELY_INSIDE * whole)))
         areas = np.array([item.area for item in items], np.float64)
         derived = np.where(facts.areas > 0, facts.areas, boxes[:, 2] * boxes[:, 3])
         areas = np.where(np.isfinite(areas) & (areas > 0), areas, derived)
     labels = np.array([item.category for item in items], np.int64)
-    return Objects(images, labels, boxes, areas, np.array([item.crowd for item in items], bool), polygons, rles)
+    crowd = np.array([item.crowd for item in items], bool)
+    return Objects(images, labels, boxes, areas, crowd, polygons, rles), outside
 
 
 def _polygons(

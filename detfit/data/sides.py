@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from detfit.config.schema import Augment
+from detfit.config.schema import Augment, Config
+from detfit.data.problems import Problems
 from detfit.errors import UserError
 from detfit.messages import listing, logger
 
@@ -43,6 +44,16 @@ def flipped_labels(classes: Sequence[str], config: Augment) -> np.ndarray:
         left, right = map(classes.index, pair)
         labels[left], labels[right] = right, left
     return labels
+
+
+def require_safe_flips(classes: Sequence[str], config: Config) -> None:
+    pairs, lone = find_sides(classes)
+    paired = {name for pair in config.augment.flip_pairs for name in pair}
+    sided = [name for name in (*(name for pair in pairs for name in pair), *lone) if name not in paired]
+    if config.augment.flip:
+        problems = Problems.of(config.data)
+        problems.add_many("sided_classes", len(sided), sided)
+        problems.raise_refusals()
 
 
 def warn_of_sided_classes(classes: Sequence[str], config: Augment) -> None:

@@ -10,15 +10,18 @@ import numpy as np
 from detfit.config.data import Data, Source
 from detfit.data import own
 from detfit.data.cache import LEAST_BYTES, IndexCache, Indexed
+from detfit.data.class_names import renamed, respellings, without_numbers
+from detfit.data.coverage import leave_out_unlabelled, merge_records
+from detfit.data.dividing import divided
 from detfit.data.formats import coco
 from detfit.data.formats.archive import unpacked
-from detfit.data.formats.conventions import cut_holes, settle_coordinates
+from detfit.data.formats.conventions import settle_coordinates
 from detfit.data.formats.draft import Draft
+from detfit.data.formats.holes import cut_holes
 from detfit.data.formats.layout import SplitFiles, find_layout
-from detfit.data.formats.lists import listed_splits
 from detfit.data.formats.names import SPLITS, folder_of
 from detfit.data.formats.tree import Tree
-from detfit.data.index import Images, Objects, SourceInfo, Split
+from detfit.data.index import Images, Objects, SourceInfo
 from detfit.data.locate import (
     find_images,
     images_as_declared,
@@ -27,7 +30,7 @@ from detfit.data.locate import (
     name_untrainable_images,
 )
 from detfit.data.problems import Problems
-from detfit.data.repair import repair_objects
+from detfit.data.repair import objects_as_given, repair_objects
 from detfit.errors import UserError
 from detfit.garbage import collector_paused
 
@@ -40,27 +43,46 @@ class ReadSource(NamedTuple):
     parts: dict[str, Indexed]  # by split
 
 
+def read_sources(sources: Sequence[Source], config: Data, problems: Problems) -> list[ReadSource]:
+    """With one spelling for each class in all of them. A user's own dataset keeps its names."""
+    read = [read_source(source, config, problems) for source in sources]
+    from_files = [(parts, name) for info, parts in read for name in parts if name not in info.datasets]
+    for find_names in (respellings, without_numbers):
+        names = find_names([parts[name] for parts, name in from_files], problems)
+        for parts, name in from_files:
+            parts[name] = renamed(parts[name], names)
+    return read
+
+
 def read_source(source: Source, config: Data, problems: Problems) -> ReadSource:
     root, datasets = Path(source.root or ""), source.datasets
     if root.suffix.lower() == ".zip" and root.is_file():
         root = unpacked(root)
     parts = _read_files(root, source, config, problems) if source.root else {}
-    if len(parts) == 1:  # whatever it is called, it is the one split that there is
+    if len(parts) == 1 and ("train" in parts or "no_training_split" in config.ignore_problems):
         parts = {"val" if "train" in datasets else "train": parts.popitem()[1]}
+    if parts and "train" not in parts and "train" not in datasets:
+        problems.add("no_training_split", f"{source.name or root.name} ({', '.join(parts)})")
     parts = {name: part for name, part in parts.items() if len(part.images.sizes)}
+    fingerprints: dict[str, bytes] = {}
     for name, target in datasets.items():
         draft, found = own.read(target, name), Problems.of(config)
+        fingerprints |= draft.fingerprints
         parts[name] = _repaired(draft, *images_as_declared(draft), config, found)
         problems.extend(found)
-    info = SourceInfo(source.name or root.name, root, source.weight, (), datasets)
+    info = SourceInfo(source.name or root.name, root, source.weight, (), datasets, fingerprints)
     return ReadSource(info, {name: parts[name] for name in SPLITS if name in parts})
 
 
 def read_annotations(path: Path, config: Data, problems: Problems) -> ReadSource:
-    """One COCO file without its images, as the split `val`."""
+    """One COCO file without its images, as the split `val`. Its objects stay as given, as pycocotools takes them."""
     with collector_paused():
         draft = coco.read(path, problems)
-        indexed = _repaired(draft, *images_as_declared(draft), config, problems)
+        images, positions = images_as_declared(draft)
+        objects = objects_as_given(draft, positions, images.sizes, problems)
+    if config.crowd_as_objects:
+        objects = replace(objects, crowd=np.zeros_like(objects.crowd))
+    indexed = Indexed(images, objects, draft.categories, problems)
     return ReadSource(SourceInfo(path.stem, path.parent, 1.0, ()), {"val": indexed})
 
 
@@ -81,40 +103,30 @@ def _read_files(root: Path, source: Source, config: Data, problems: Problems) ->
         raise UserError(f"The dataset {root} {cause}. Set data.root to the folder that holds images and annotations.")
     tree = Tree(root)
     skipped_before, parts = problems.skipped_images, {}
+    used: set[str] = set()
     layout = find_layout(source, tree, problems)
+    problems.add_many("output_folder", len(tree.outputs_with_images), tree.outputs_with_images)
     for name, files in layout.items():
         with collector_paused():
             indexed = _read_split(files, name, list(layout), tree, config)
         problems.extend(indexed.problems)
+        used.update(indexed.files, indexed.other_files)
         if len(indexed.images.sizes) or name == "train":  # no other split may take the place of an empty one
             parts[name] = indexed
     skipped = problems.skipped_images - skipped_before
     examples = problems.examples.get("missing_image", []) + problems.examples.get("unreadable_image", [])
+    outputs = [f"{folder} was written by detfit, and is not searched" for folder in tree.outputs_with_images[:2]]
     total = skipped + sum(len(part.images.sizes) for part in parts.values())
-    refuse_too_many_unreadable(skipped, total, config.max_unreadable, examples)
+    refuse_too_many_unreadable(skipped, total, config.max_unreadable, outputs + examples)
     if not total:
         raise UserError(f"The annotations under {root} list no images. Export the dataset again, with its images.")
     if not source.train.annotations:
-        used = {file for part in parts.values() for file in (*_files(part), *part.other_files)}
         name_unannotated_images(used, tree, problems)
-        if "train" in parts:
-            parts |= _divided(parts["train"], listed_splits(tree, list(parts)))
+        if train := parts.pop("train", None):
+            parts |= divided(train, tree, ["train", *parts], problems)
     if "train" in parts:
-        name_untrainable_images({name: _files(part) for name, part in parts.items()}, problems)
+        name_untrainable_images({name: part.files for name, part in parts.items()}, problems)
     return parts
-
-
-def _files(part: Indexed) -> list[str]:
-    return [part.images.files.string(row) for row in range(len(part.images.sizes))]
-
-
-def _divided(train: Indexed, split_of: dict[str, str]) -> dict[str, Indexed]:
-    names = np.array([split_of.get(file, "train") for file in _files(train)], str)
-    if (names == names[:1]).all():  # whatever it is called, it is one set
-        return {}
-    whole = Split(train.images, train.objects, ())
-    splits = {name: whole.keep_images(names == name) for name in SPLITS if name == "train" or name in names}
-    return {name: train._replace(images=split.images, objects=split.objects) for name, split in splits.items()}
 
 
 def _read_split(files: SplitFiles, name: str, annotated: list[str], tree: Tree, config: Data) -> Indexed:
@@ -127,18 +139,19 @@ def _read_split(files: SplitFiles, name: str, annotated: list[str], tree: Tree, 
         if cached := cache.load():
             return cached
     problems = Problems.of(config)
-    draft = files.read(name, tree, problems)
+    draft = files.read(name, tree, problems, config.class_field)
     settle_coordinates(draft, problems)
-    paths = find_images(draft, name, annotated, images_tree, problems)
+    found = find_images(draft, name, annotated, images_tree, problems)
+    paths = leave_out_unlabelled(draft, merge_records(draft, found, problems), str(tree.root), name, problems)
     images, positions = measure_images(draft, paths, tree.root, config.exif == "apply", problems)
     cut_holes(draft, positions, images.sizes, problems)
-    indexed = _repaired(draft, images, positions, config, problems)
+    left_out = [tree.relative(Path(path)) for path, at in zip(found, positions, strict=True) if path and at < 0]
+    masks = [file for file in tree.images if folder_of(file) in draft.mask_folders] if draft.mask_folders else []
+    indexed = _repaired(draft, images, positions, config, problems)._replace(other_files=left_out + masks)
     # The cache sees the images' names and not their content.
     if cache and not problems.counts.keys() & {"derived_size", "unreadable_image"}:
         cache.save(indexed)
-    unreadable = [tree.relative(Path(path)) for path, at in zip(paths, positions, strict=True) if path and at < 0]
-    masks = [file for file in tree.images if folder_of(file) in draft.mask_folders] if draft.mask_folders else []
-    return indexed._replace(other_files=unreadable + masks)
+    return indexed
 
 
 def _repaired(draft: Draft, images: Images, positions: np.ndarray, config: Data, problems: Problems) -> Indexed:

@@ -10,9 +10,9 @@ _LATER_PROBLEMS = [
     "count_without_names", "duplicate_annotation", "four_corners", "garbled_name", "guessed_class", "inner_part",
     "keypoints_or_polygon", "lost_objects", "mask_background", "mostly_clipped", "mostly_crowd", "mostly_tiny",
     "negative_extent", "no_training_split", "numbered_classes", "other_class_list", "palette_255", "respelled_class",
-    "separate_regions", "several_annotations", "several_images", "several_labels", "shared_image", "smoothed_mask",
-    "split_by_folder", "unlabelled_images", "unlabelled_split", "unmatched_images", "unopened_task", "unused_labels",
-    "val_is_train", "wrong_scaling",
+    "separate_regions", "several_annotations", "several_images", "several_labels", "shared_image", "sided_classes",
+    "smoothed_mask", "split_by_folder", "unlabelled_images", "unlabelled_split", "unmatched_images", "unopened_task",
+    "unused_labels", "val_is_train", "wrong_scaling",
 ]  # fmt: skip
 
 ADDED_KEYS: dict[str, Any] = {

@@ -72,7 +72,7 @@ def test_ids_as_strings_zero_and_duplicates(tmp_path):
         {"id": 0, "image_id": 1.0},
     ]
     split, problems = only_split(write_coco(tmp_path, annotations=annotations, images=[{"id": 1}, {"id": "b"}]))
-    assert [row["image_id"] for row in with_user_ids(truth_rows(split, False), split)] == [1, 1, "b"]
+    assert [row["image_id"] for row in with_user_ids(truth_rows(split, False), split)] == [1, "b"]
     assert problems == {"duplicate_annotation": 1}
 
 
@@ -136,7 +136,8 @@ def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_pa
     ("annotation", "boxes", "problems"),
     [
         ({"bbox": [10, 20, 0, 40]}, [], {"empty_box": 1}),
-        ({"bbox": [10, 20, -5, 40]}, [], {"empty_box": 1}),
+        ({"bbox": [40, 60, -30, -40]}, [[10, 20, 30, 40]], {"negative_extent": 1}),
+        ({"bbox": [10, 60, 30, -40], "area": -1200}, [[10, 20, 30, 40]], {"negative_extent": 1}),
         ({"bbox": [200, 20, 30, 40]}, [], {"empty_box": 1}),
         ({"bbox": [float("nan"), 20, 30, 40]}, [], {"empty_box": 1}),
         ({"bbox": [-10, 60, 50, 40]}, [[0, 60, 40, 20]], {"clipped_box": 1}),
@@ -148,7 +149,7 @@ def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_pa
         ({"segmentation": SQUARE, "bbox": [25, 40, 30, 40]}, [[10, 20, 30, 40]], {"recomputed_box": 1}),
         ({"segmentation": SQUARE, "bbox": [0, 0, 0, 0]}, [[10, 20, 30, 40]], {"recomputed_box": 1}),
         ({"segmentation": SQUARE, "bbox": [11, 20, 30, 40]}, [[11, 20, 30, 40]], {}),
-        ({"image_id": 99}, [], {"orphan_annotation": 1}),
+        ({"image_id": 99}, [], {"orphan_annotation": 1, "missing_labels": 1}),
     ],
 )
 def test_bad_geometry_is_repaired_and_counted_without_touching_the_file(tmp_path, annotation, boxes, problems):
@@ -170,7 +171,7 @@ def test_an_object_without_a_mask_keeps_its_box_and_no_masks_at_all_names_coco_d
 
 def test_cvats_crowd_masks_never_make_a_silent_run_on_nothing(tmp_path):
     crowd = {"segmentation": square_rle(False), "iscrowd": 1}
-    write_coco(tmp_path / "all", annotations=[crowd] * 2)
+    write_coco(tmp_path / "all", annotations=[crowd, crowd | {"bbox": [11, 20, 30, 40]}])
     with pytest.raises(UserError, match=r"data\.crowd_as_objects=true"):
         load(tmp_path / "all").require_objects("train", masks=True)
     assert only_split(tmp_path / "all", "data.crowd_as_objects=true")[0].counts()["instances"] == 2
@@ -180,7 +181,8 @@ def test_cvats_crowd_masks_never_make_a_silent_run_on_nothing(tmp_path):
 
 @pytest.mark.parametrize(("objects", "cap"), [(100, 100), (101, 200), (510, 600)])
 def test_the_detection_cap_follows_the_data(tmp_path, objects, cap):
-    assert load(write_coco(tmp_path, annotations=[{}] * objects)).max_detections == cap
+    annotations = [{"bbox": [number / 10, 20, 30, 40]} for number in range(objects)]
+    assert load(write_coco(tmp_path, annotations=annotations)).max_detections == cap
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Images with more bits or bands than a picture has: scaled from the training images, and the same way ever after."""
 
 import json
+import re
 from pathlib import Path
 
 import imagecodecs
@@ -14,14 +15,15 @@ from PIL import Image
 import detfit
 from detfit.config.checking import check
 from detfit.data.blocks import read_window
-from detfit.data.contrast import settle_scaling, warn_of_other_scaling
+from detfit.data.contrast import require_fitting_scaling, settle_scaling
 from detfit.data.images import UnreadableImageError, decode, read_size
 from detfit.data.samples import SampleReader
 from detfit.data.scaling import AS_VIEWED, Raster, Scaling
+from detfit.errors import UserError
 from detfit.models.onnx_graph import _Scaling
 from detfit.runs.checkpoints import read_checkpoint
 from harness import TINY, checkpoint, run
-from tests.helpers import load, truncate, write_text
+from tests.helpers import load, tiny_config, truncate, write_text
 
 AUTO = ("data.bands", "data.pixel_range")
 RELEASE = Path(__file__).parents[1] / "released/c3dfa86"
@@ -162,20 +164,30 @@ def test_tiles_follow_the_scaling_and_not_the_cache(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("values", "overrides"), [(scene(3, 12, "u1"), ()), (scene(600, 3200, "u2"), ("data.pixel_range=null",))]
+    ("values", "overrides", "kind"),
+    [(scene(3, 12, "u1"), (), "mostly_flat"), (scene(600, 3200, "u2"), ("data.pixel_range=null",), "wrong_scaling")],
 )
-def test_nearly_flat_pictures_are_questioned(tmp_path, values, overrides):
-    assert dataset_of(tmp_path, values, "png", *overrides).problems.counts == {"mostly_flat": 2}
+def test_pictures_are_flat_in_their_files_or_by_the_scaling(tmp_path, values, overrides, kind):
+    assert dataset_of(tmp_path, values, "png", *overrides).problems.counts == {kind: 2}
 
 
-def test_a_trained_model_names_images_that_its_scaling_does_not_fit(tmp_path, messages):
-    deep, many = save(tmp_path / "a.png", scene(600, 3200, "u2")), save(tmp_path / "b.tif", EIGHT)
-    warn_of_other_scaling(1, lambda _: deep, Scaling(None, (0, 4095)))
-    warn_of_other_scaling(1, lambda _: many, Scaling((0, 1, 2)))
-    assert messages == []
-    warn_of_other_scaling(1, lambda _: deep, AS_VIEWED)
-    warn_of_other_scaling(1, lambda _: many, AS_VIEWED)
-    assert "'data.pixel_range=[600.0,3200.0]'" in messages[0] and "data.bands" in messages[1]
+@pytest.mark.parametrize(
+    ("name", "values"), [("a.png", scene(600, 3200, "u2")), ("b.tif", EIGHT)], ids=["deep", "bands"]
+)
+def test_a_trained_model_refuses_images_that_its_scaling_does_not_fit(tmp_path, name, values):
+    path = save(tmp_path / name, values)
+
+    def require(*settings):
+        require_fitting_scaling(
+            1, lambda _: path, tiny_config("data.pixel_range=null", "data.bands=null", *settings).data
+        )
+
+    with pytest.raises(UserError) as caught:
+        require()
+    remedies = re.findall(r"data\.\w+=\[.*?\]", str(caught.value))
+    assert remedies[0] in ("data.pixel_range=[600.0,3200.0]", "data.bands=[0,1,2]")
+    require(*remedies[:-1])
+    require(remedies[-1])
 
 
 def test_an_older_checkpoint_keeps_its_scaling(tmp_path):

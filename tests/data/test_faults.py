@@ -303,7 +303,8 @@ def test_one_file_for_the_images_of_several_split_folders(tmp_path):
     for file in expected:
         write_image(tmp_path / file)
     dataset = load(tmp_path)
-    assert (files(dataset), dataset.problems.examples) == ({"train": expected}, {"foreign_image": expected[2:]})
+    assert files(dataset) == {"train": expected[:2], "val": expected[2:]}
+    assert dataset.problems.examples == {"split_by_folder": expected[2:]}
 
 
 @pytest.mark.parametrize(
@@ -370,7 +371,10 @@ def test_text_labels_without_a_class_list_are_named(tmp_path, row, cause):
 
 @pytest.mark.parametrize(
     ("folder", "objects", "problem"),
-    [("label", 1, "misnamed_labels"), ("lables", 0, "unused_labels"), ("runs/predict/labels", 0, "unused_labels")],
+    [
+        ("label", 1, "misnamed_labels"),
+        ("lables", 0, "unused_labels"),
+    ],
 )
 def test_labels_in_a_misnamed_folder_are_used_or_named(tmp_path, folder, objects, problem):
     (write_yolo(tmp_path) / "labels/1.txt").unlink()

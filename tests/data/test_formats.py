@@ -49,7 +49,7 @@ def disc(radius_x, radius_y):
 def test_every_format_gives_the_same_objects(tmp_path, name):
     dataset = load(export(tmp_path, name))
     assert_is_the_scene(dataset, masks=name != "csv")
-    assert dataset.problems.counts.keys() <= {"relocated_image", "separate_regions"}
+    assert dataset.problems.counts.keys() <= {"relocated_image", "missing_labels"}
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -167,7 +167,7 @@ def test_via_shapes(tmp_path):
         ("cat", [30, 20, 40, 40], disc(20, 20)),
         ("cat", [40, 10, 20, 60], disc(30, 10)),
     ]
-    assert problems.counts == {"unsupported_shape": 1, "unlabelled_shape": 1, "box_only": 1}
+    assert problems.counts == {"unsupported_shape": 1, "unlabelled_shape": 1, "lost_objects": 2, "box_only": 1}
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_via_shapes(tmp_path):
     [
         ({}, "object", {"unnamed_class": 1}),
         ({"animal": {"cat": True, "dog": False}, "note": ""}, "cat", {}),
-        ({"quality": "good", "Object Class": "cat"}, "cat", {"guessed_class": 1}),
+        ({"quality": "good", "Object Class": "cat"}, "cat", {}),
     ],
 )
 def test_via_takes_the_class_from_an_attribute(tmp_path, attributes, name, problems):
@@ -212,7 +212,9 @@ def test_a_damaged_cvat_shape_is_named(tmp_path, shape, complaint):
 
 def test_one_cvat_or_csv_file_with_subsets(tmp_path):
     subsets = {"a.jpg": "Train", "b.jpg": "Validation", "c.jpg": "Test"}
-    write_text(tmp_path / "annotations.xml", exports.cvat_file(dict.fromkeys(subsets, ""), subsets.get))
+    write_text(
+        tmp_path / "annotations.xml", exports.cvat_file(dict.fromkeys(subsets, '<tag label="seen"/>'), subsets.get)
+    )
     write_text(tmp_path / "a.csv", "set,image,x,y,w,h\n" + "".join(f"{s},{n},1,1,5,5\n" for n, s in subsets.items()))
     for name, subset in subsets.items():
         write_image(tmp_path / "images" / subset / name)
@@ -255,7 +257,7 @@ def test_label_studio_reads_one_annotation_of_each_finished_task(tmp_path):
     tasks[0]["annotations"] += tasks[1]["annotations"] + tasks[2]["annotations"]
     write_json(tmp_path / "export.json", [tasks[0], exports.label_studio_task([], "b.jpg", was_cancelled=True)])
     objects, problems = read(tmp_path)
-    assert (objects, problems.counts) == ([("truth", BOX, 0)], {"several_annotations": 1, "unfinished_task": 1})
+    assert (objects, problems.counts) == ([("truth", BOX, 0)], {"unfinished_task": 1})
 
 
 def two_objects(background, first, second, dtype=np.uint8):
@@ -306,13 +308,13 @@ def test_a_mask_file_for_each_object(tmp_path):
     assert split.name(1) == "b/images/b.png"
 
 
-def test_a_smoothed_mask_is_questioned(tmp_path):
+def test_a_smoothed_mask_is_refused(tmp_path):
     smoothed = Image.fromarray(two_objects(0, 255, 0)).filter(ImageFilter.GaussianBlur(1))
     write_png(tmp_path / "masks/a.png", np.asarray(smoothed))
     assert read(tmp_path)[1].examples["smoothed_mask"] == ["masks/a.png"]
 
 
-def test_binary_masks_are_questioned(tmp_path):
+def test_binary_masks_with_several_regions_are_refused(tmp_path):
     for stem in "ab":
         write_image(tmp_path / f"images/{stem}.jpg")
         write_png(tmp_path / f"masks/{stem}.png", two_objects(0, 255, 255))

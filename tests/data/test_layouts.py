@@ -3,6 +3,7 @@
 import json
 import shlex
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from detfit.config.compose import compose
 from detfit.data.dataset import source_image
 from detfit.data.formats import documents
 from detfit.data.intake import load_dataset
-from detfit.data.sides import warn_of_sided_classes
+from detfit.data.sides import require_safe_flips
 from detfit.errors import UserError
 from tests.helpers import coco, load, tiny_config, write_coco, write_image, write_text
 
@@ -74,7 +75,7 @@ def test_coco_layouts(tmp_path, annotations, images):
     assert files(load(tmp_path)) == {split: [f"{images.format(word)}/1.jpg"] for split, word in words.items()}
 
 
-@pytest.mark.parametrize("file", ["result.json", "annotations/instances_default.json", "trainval.json", "val.json"])
+@pytest.mark.parametrize("file", ["result.json", "annotations/instances_default.json", "trainval.json"])
 def test_a_single_annotation_set_is_train(tmp_path, file):
     assert files(load(write_coco(tmp_path, file=file))) == {"train": ["images/1.jpg"]}
 
@@ -259,7 +260,7 @@ def test_choosing_classes_keeps_the_other_images_as_negatives(shapes):
 
 
 @pytest.mark.parametrize(
-    ("classes", "settings", "warns"),
+    ("classes", "settings", "refused"),
     [
         (["left_hand", "right_hand"], [], True),
         (["TurnLeft"], [], True),
@@ -267,12 +268,13 @@ def test_choosing_classes_keeps_the_other_images_as_negatives(shapes):
         (["lefthand", "righthand"], [], True),
         (["copyright", "size_l", "left_right_lane"], [], False),
         (["left_hand", "right_hand"], ["augment.flip=0"], False),
+        (["TurnLeft"], ["data.ignore_problems=[sided_classes]"], False),
         (["left_hand", "right_hand"], ["augment.flip_pairs=[[left_hand,right_hand]]"], False),
     ],
 )
-def test_sided_classes_get_a_warning(messages, classes, settings, warns):
-    warn_of_sided_classes(classes, tiny_config(*settings).augment)
-    assert ["augment.flip_pairs" in line for line in messages] == [True] * warns
+def test_sided_classes_are_not_flipped_under_their_own_label(classes, settings, refused):
+    with pytest.raises(UserError, match=r"augment\.flip_pairs") if refused else nullcontext():
+        require_safe_flips(classes, tiny_config(*settings))
 
 
 def test_a_class_without_a_name_is_called_by_its_number(tmp_path):

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from detfit.data.formats import box_table
+from detfit.data.formats import box_table, tables
 from detfit.data.formats.documents import read_head, read_json, read_xml
 from detfit.data.formats.names import folder_of, image_stem, mentions_test, split_named_in, words
 from detfit.data.formats.splits import Reading
@@ -30,7 +30,7 @@ def cause(file: str, format_name: str | None, tree: Tree) -> str:
         return f"{file} is empty"
     if head.startswith("version https://git-lfs"):
         return f"{file} is only a Git LFS pointer; run `git lfs pull`"
-    if path.suffix.lower() in box_table.SUFFIXES:
+    if path.suffix.lower() in tables.SUFFIXES:
         return f"{file} has no header such as {box_table.EXPECTED_HEADER}"
     if head.startswith(("//", "/*", "#")):
         return f"{file} begins with a comment, which JSON does not allow; remove it"
@@ -91,7 +91,9 @@ def _hints(tree: Tree) -> Iterator[str]:
     if masks := [file for file in tree.images if {"mask", "masks"} & set(words(file[len(tree.common_folder) :]))]:
         yield f"{masks[0]} is not read as a mask; masks are PNG files in a folder `masks`, named as their images are"
     for file in tree.with_suffix(".yaml", ".yml")[:3]:
-        yield f"{file} has no `names:`, as YOLO's data.yaml does"
+        yield f"{file} has no `names:` or `nc:`, as YOLO's data.yaml does"
+    for folder in tree.outputs_with_images[:5]:
+        yield f"{folder} was written by detfit, and is read only as data.root or as one of data.sources"
     for file in tree.with_suffix(".zip")[:3]:
         yield f"{file} is not unpacked; set {shlex.join(_overrides('data', {'root': str(tree.root / file)}))}"
 

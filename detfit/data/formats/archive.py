@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from detfit.data.formats.documents import encoding_of
+from detfit.data.formats.names import is_split_name
 from detfit.errors import UserError, first_line
 from detfit.messages import logger
 from detfit.storage import PARTIAL_SUFFIX, cache_folder, make_folder
@@ -32,7 +33,8 @@ def unpacked(path: Path) -> Path:
                         _extract(archive, folder)
         # The name of a folder around everything, such as `test_project`, must not be taken for a split's.
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
-        return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
+        is_wrapped = len(entries) == 1 and entries[0].is_dir() and not is_split_name(entries[0].name)
+        return entries[0] if is_wrapped else folder
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise UserError(f"{path} is damaged or no zip file: {first_line(error)}. Download it again.") from None
     except (RuntimeError, OSError, ValueError) as error:  # a password, an unusual compression, a full disk
@@ -50,11 +52,13 @@ def _extract(archive: zipfile.ZipFile, folder: Path) -> None:
             f"{archive.filename} unpacks to {needed / 2**30:.1f} GiB, and {folder.parent} has {free / 2**30:.1f} GiB "
             "free. Set DETFIT_CACHE to a folder on a larger disk."
         )
-    # Many tools leave the names' encoding undeclared, and some on Windows write backslashes.
+    # Many tools leave the names' encoding undeclared, and some on Windows write backslashes. Where the guess is wrong,
+    # `ImageSearch` finds the images by their names in the annotations.
     names = {m: m.filename.encode("cp437") for m in members if not m.flag_bits & _NAME_IS_UTF8}
     encoding = encoding_of(b"\n".join(names.values()))
     for member in members:
-        member.filename = (names[member].decode(encoding) if member in names else member.filename).replace("\\", "/")
+        name = names[member].decode(encoding, "surrogateescape") if member in names else member.filename
+        member.filename = name.replace("\\", "/")
     partial = folder.with_suffix(PARTIAL_SUFFIX)
     shutil.rmtree(partial, ignore_errors=True)  # what a killed process left
     try:

@@ -20,12 +20,14 @@ from detfit.data.formats.draft import (
     packed,
     same_id,
 )
+from detfit.data.formats.names import without_credentials
 from detfit.data.formats.shapes import rotated_box
 from detfit.data.index import UserId
 from detfit.data.problems import Problems
 from detfit.errors import UserError
 
 _CORNER_MODE = re.compile(r"0|2|.*XYXY.*", re.IGNORECASE)  # Detectron2's BoxMode, by number or by name
+_FEW_ORPHANS = 0.1
 
 WrittenId = int | float | str
 
@@ -55,12 +57,13 @@ class _Annotation(msgspec.Struct, gc=False):
     area: float | None = None
     iscrowd: bool | float | None = None
     bbox_mode: int | str | None = None
-    attributes: Any = None  # once parsed, only the rotation in degrees
+    attributes: Any = None  # once parsed, only the rotation in degrees: None unless CVAT wrote them
 
     def __post_init__(self) -> None:
         """Packs the polygons in place. Doing so record by record spares most of the memory, and much of the time."""
         if self.attributes is not None:
-            rotation = self.attributes.get("rotation") if isinstance(self.attributes, dict) else None
+            given = self.attributes if isinstance(self.attributes, dict) else {}
+            rotation = given.get("rotation", 0 if "occluded" in given else None)
             self.attributes = rotation % 360 if isinstance(rotation, int | float) else None
         written: Any = self.segmentation
         if isinstance(written, list):
@@ -83,7 +86,7 @@ class _File(msgspec.Struct):
 
 def read(path: Path, problems: Problems) -> Draft:
     file = read_json(path, _File, problems)
-    draft = Draft(path, sides_as_written=True, keep_duplicates=True)
+    draft = Draft(path, sides_as_written=True, has_ids=True)
     image_positions = _add_images(draft, file.images, problems)
     category_positions = _add_categories(draft, file, problems)
     for number, annotation in enumerate(file.annotations):
@@ -107,6 +110,10 @@ def read(path: Path, problems: Problems) -> Draft:
         if annotation.attributes or annotation.bbox_mode is not None:
             box = _box(annotation, f"{draft.images[image].file}, {record}", problems)
         draft.objects.append(DraftObject(record, image, category, box, polygons, rle, annotation.area, crowd))
+    draft.from_cvat = any(annotation.attributes is not None for annotation in file.annotations)
+    # CVAT lists every frame of a task, and an orphan may have been meant for an image that is now empty.
+    if draft.from_cvat or len(draft.objects) < (1 - _FEW_ORPHANS) * len(file.annotations):
+        draft.maybe_unopened = sorted(set(range(len(draft.images))) - {item.image for item in draft.objects})
     return draft
 
 
@@ -141,6 +148,7 @@ def _add_images(draft: Draft, images: list[_Image], problems: Problems) -> dict[
     for image in images:
         if not image.file_name and isinstance(image.coco_url, str):
             image.file_name = image.coco_url
+        image.file_name = without_credentials(image.file_name)
         position = positions.setdefault(same_id(image.id), len(draft.images))
         if position == len(draft.images):
             draft.images.append(DraftImage(_user_id(image.id), image.file_name, image.height, image.width))

@@ -9,6 +9,7 @@ import numpy as np
 from detfit.data.formats import splits
 from detfit.data.formats.documents import number_in, read_xml
 from detfit.data.formats.draft import Draft
+from detfit.data.formats.names import without_credentials
 from detfit.data.formats.shapes import Bitmap, Labelled, Shape, box_around, collect, ellipse, rotated_box
 from detfit.data.formats.tree import Tree
 from detfit.data.images import MAX_PIXELS
@@ -32,7 +33,7 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
 
 
 def _image(image: Element, path: Path) -> Labelled:
-    name = image.get("name", "")
+    name = without_credentials(image.get("name", ""))
     height, width = (number_in(image.get(side), f"{path}, {name}: {side}") for side in ("height", "width"))
     shapes = []
     for number, element in enumerate(image, 1):
@@ -41,7 +42,7 @@ def _image(image: Element, path: Path) -> Labelled:
         except (KeyError, ValueError, OverflowError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{path}, {name}, shape {number}: {cause}. Correct or remove that shape.") from None
-    return Labelled(name, shapes, height, width, subfolder=image.get("subset", ""))
+    return Labelled(name, shapes, height, width, subfolder=image.get("subset", ""), maybe_unopened=not shapes)
 
 
 def _shape(element: Element, record: str) -> Shape:
@@ -50,6 +51,7 @@ def _shape(element: Element, record: str) -> Shape:
 
     group, degrees = element.get("group_id", "0"), float(element.get("rotation") or 0)
     shape = Shape(record, element.get("label", ""), kind=element.tag, group=None if group in ("", "0") else group)
+    shape = shape._replace(layer=int(float(element.get("z_order") or 0)))
     if element.tag == "box":
         x1, y1, x2, y2 = numbers("xtl", "ytl", "xbr", "ybr")
         return shape._replace(box=rotated_box(box_around((x1, x2), (y1, y2)), degrees), rotated=bool(degrees))

@@ -40,6 +40,7 @@ class DraftObject(msgspec.Struct, gc=False):  # quicker to make than a NamedTupl
     rle: DraftRle | None = None
     area: float | None = None
     crowd: bool = False
+    layer: int = 0  # CVAT's z_order
 
 
 class DraftCategory(NamedTuple):
@@ -56,9 +57,15 @@ class Draft:
     normalised: bool = False  # coordinates are fractions of the image's sides
     minimal: bool = False  # the format leaves out sizes, or the boxes of masks, so deriving them is no repair
     sides_as_written: bool = False  # boxes are four bare numbers, which the writer may have meant another way
-    keep_duplicates: bool = False  # each object has an id, and other tools score them all
+    has_ids: bool = False  # images and objects have the user's own ids
+    maybe_unopened: list[int] = field(default_factory=list)  # images without objects that may be without labels
+    lost_objects: list[int] = field(default_factory=list)  # the image of each object that could not be read
     from_cvat: bool = False  # a COCO file that CVAT wrote
     mask_folders: frozenset[str] = frozenset()  # their pictures are annotations
+
+    def place_of(self, item: DraftObject) -> str:
+        """Where a user finds an object."""
+        return f"{self.images[item.image].file}, {item.record}"
 
 
 def packed(numbers: Sequence[float]) -> bytes:

@@ -1,27 +1,41 @@
 """Instance masks: PNG files with a value or a colour for each object, in a folder beside the images."""
 
+import math
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image
 
-from detfit.data.formats import splits
-from detfit.data.formats.draft import Draft, DraftRle
+from detfit.data.formats import mask_values, splits
+from detfit.data.formats.draft import Draft
+from detfit.data.formats.mask_files import Mask, as_rle
+from detfit.data.formats.mask_values import ClassList
 from detfit.data.formats.names import folded, folder_of, path_parts, split_named_in, stem_of, words
 from detfit.data.formats.shapes import UNNAMED_CLASS, Labelled, Shape, collect
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
-from detfit.errors import UserError, first_line
+from detfit.structures import Size
 
 # What a folder of masks is called, the surest first: beside instance masks there may be masks of whole classes.
 _FOLDER_WORDS = ("instances?|inst|object", "masks?", "labels?|annotations?|anns?|gt|truth|seg|segmentations?")
 _AFFIX = re.compile(r"^(mask|label|seg|gt)[_-]?|[_.-]?(masks?|labels?|instances?|inst|seg|segmentation|gt)$")
 _NO_CLASSES = "each value is taken for an object, not for a class; folders such as masks/cat/ name classes"
-_MANY_VALUES, _THIN_PIXELS = 8, 2.5
-_VOID = 255  # in a palette, Pascal VOC's outline around objects
+_OBJECT_WORD = re.compile("(object|instances?)(?!.*(object|instance))")  # the last in a path
+_SAMPLED_MASKS = 16
+# An object can be cut in two by another, so instance masks have some values with separate regions.
+_MOST_SCATTERED, _MOST_SCATTERED_IF_BINARY = 0.5, 0.2
+
+T = TypeVar("T")
+
+
+class _File(NamedTuple):
+    name: str
+    label: str  # by its folder
+    alone: bool = True  # the image has no other file for this label
 
 
 def find_masks(tree: Tree) -> list[str]:
@@ -45,20 +59,95 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
     folders = frozenset(map(folder_of, files + everywhere))
     images = _image_names(tree, folders)
     image_folders = {name for folder in tree.stems_by_folder.keys() - folders for name in path_parts(folded(folder))}
-    by_image: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    by_image: dict[tuple[str, str], list[_File]] = {}
     for file in files:
         stem, names = _image_stem(file, images), path_parts(folder_of(file))
         subfolder = "/".join(name for name in names if folded(name) in image_folders)
         last = names[-1] if len(names) > 1 else ""
         is_class = last and folded(last) not in {stem, *image_folders} and not split_named_in(last)
         label = last if is_class and not _holds_masks(last, "|".join(_FOLDER_WORDS)) else UNNAMED_CLASS
-        by_image.setdefault((images.get(stem, stem), subfolder), []).append((file, label))
-    draft = collect(path, (_image(*place, masks, tree.root, problems) for place, masks in by_image.items()), problems)
+        by_image.setdefault((images.get(stem, stem), subfolder), []).append(_File(file, label))
+    # The background is the same in every split, so all are sampled.
+    background = mask_values.common_background(Mask.read(tree.root / file) for file in _sample(everywhere or files))
+    class_masks = _class_masks(files, tree) if problems.repairs("class_masks") else {}
+    class_list = ClassList.find(tree, folder_of(files[0]), problems) if class_masks else None
+    reader = _Reader(tree.root, background, class_masks, class_list, problems)
+    draft = collect(path, (reader.image(*place, masks) for place, masks in by_image.items()), problems)
     if any(category.name == UNNAMED_CLASS for category in draft.categories):
         problems.add("unnamed_class", f"{path.name} ({_NO_CLASSES})")
-    if len(draft.objects) > 1 and len({(item.image, item.category) for item in draft.objects}) == len(draft.objects):
-        problems.add_many("separate_regions", len(draft.objects), files)
-    return replace(draft, mask_folders=folders)
+    reader.judge_regions(_sample([file for masks in by_image.values() for file in _marked(masks) if file.alone]))
+    return replace(draft, mask_folders=folders | {folder_of(file) for file in class_masks.values()})
+
+
+@dataclass(frozen=True)
+class _Reader:
+    root: Path
+    background: int | None
+    class_masks: dict[str, str]  # for each mask that has one
+    class_list: ClassList | None
+    problems: Problems
+
+    def image(self, name: str, subfolder: str, files: list[_File]) -> Labelled:
+        shapes, size = [], (0, 0)
+        for file in _marked(files):
+            size, objects = self._objects(file.name, self.problems)
+            if file.alone and self.problems.repairs("separate_regions"):
+                objects = [part for edges in objects for part in mask_values.separate_objects(edges, size[0])]
+            for number, (edges, label) in enumerate(zip(objects, self._labels(file, objects, size), strict=True), 1):
+                shapes.append(Shape(f"object {number} of {file.name}", label, rle=as_rle(edges, size)))
+        return Labelled(name, shapes, *size, subfolder=subfolder, source=f"{subfolder}/{name}".lstrip("/"))
+
+    def judge_regions(self, files: Sequence[_File]) -> None:
+        """Whether the values of these masks look like classes, and not like objects."""
+        counts, scattered = [], Counter[str]()
+        for file in files:
+            size, objects = self._objects(file.name, self.problems.emptied())
+            if not mask_values.is_smoothed(objects):
+                counts.append(len(objects))
+                scattered[file.name] = mask_values.count_scattered(objects, size[0])
+        most = _MOST_SCATTERED if max(counts, default=0) > 1 else _MOST_SCATTERED_IF_BINARY
+        if scattered.total() > most * sum(counts):
+            names = [name for name, count in scattered.items() if count]
+            self.problems.add_many("separate_regions", len(names), names)
+
+    def _objects(self, file: str, problems: Problems) -> tuple[Size, list[np.ndarray]]:
+        """Each object is the starts and ends of its runs."""
+        mask = Mask.read(self.root / file)
+        objects = mask_values.without_background(mask, self.background, file, problems).objects()
+        if mask_values.is_smoothed(objects):
+            problems.add("smoothed_mask", file)
+            if problems.repairs("smoothed_mask"):
+                objects = mask_values.thresholded(mask).objects()
+        return mask.size, objects
+
+    def _labels(self, file: _File, objects: list[np.ndarray], size: Size) -> list[str]:
+        if self.class_list and file.name in self.class_masks:
+            classes = Mask.read(self.root / self.class_masks[file.name])
+            names = [self.class_list.name_under(edges, classes) for edges in objects if classes.size == size]
+            if any(names):
+                self.problems.add("class_masks", file.name)
+                return names
+        return [file.label] * len(objects)
+
+
+def _marked(files: list[_File]) -> list[_File]:
+    uses = Counter(file.label for file in files)
+    return [file._replace(alone=uses[file.label] == 1) for file in files]
+
+
+def _sample(items: Sequence[T]) -> Sequence[T]:
+    return items[:: math.ceil(len(items) / _SAMPLED_MASKS) or 1]
+
+
+def _class_masks(files: Sequence[str], tree: Tree) -> dict[str, str]:
+    """`SegmentationClass/a.png` for `SegmentationObject/a.png`, and a mask in such a folder for itself."""
+    known = {folded(file): file for file in tree.with_suffix(".png")}
+    pairs = {}
+    for file in files:
+        folder = _OBJECT_WORD.sub("class", folded(folder_of(file)))
+        if "class" in folder and (twin := known.get(f"{folder}/{folded(file.rpartition('/')[2])}")):
+            pairs[file] = twin
+    return pairs
 
 
 def _holds_masks(folder: str, pattern: str) -> bool:
@@ -77,47 +166,3 @@ def _image_stem(mask: str, images: Collection[str]) -> str:
     own = stem_of(stem_of(mask))
     stems = (*path_parts(folded(folder_of(mask)))[::-1], own, _AFFIX.sub("", own))
     return next((stem for stem in stems if stem in images), own)
-
-
-def _image(name: str, subfolder: str, masks: list[tuple[str, str]], root: Path, problems: Problems) -> Labelled:
-    shapes, size = [], (0, 0)
-    for file, label in masks:
-        values = _values(root / file)
-        size = values.shape[0], values.shape[1]
-        objects = list(_objects(values))
-        shapes += [Shape(f"value {value} of {file}", label, rle=rle) for value, rle in objects]
-        # The values of a smoothed edge are each a thin line, or specks.
-        runs = [np.median(np.asarray(rle.counts)[1::2]) for _, rle in objects]
-        if len(runs) > _MANY_VALUES and np.median(runs) < _THIN_PIXELS:
-            problems.add("smoothed_mask", file)
-    return Labelled(name, shapes, *size, subfolder=subfolder, source=f"{subfolder}/{name}".lstrip("/"))
-
-
-def _values(path: Path) -> np.ndarray:
-    """(height, width), with 0 for the background: black or transparent, or white in a mask that has neither."""
-    try:
-        with Image.open(path, formats=["PNG"]) as image:
-            if image.mode == "P":
-                return np.where(np.asarray(image) == _VOID, 0, np.asarray(image))
-            if image.mode.startswith("I"):
-                return np.asarray(image)
-            pixels = np.asarray(image.convert("RGBA"), np.int32)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the mask {path}: {first_line(error)}. Save it again as PNG.") from None
-    colours = pixels[..., 0] << 16 | pixels[..., 1] << 8 | pixels[..., 2]
-    if (pixels[..., 3] == 0).any():
-        return np.where(pixels[..., 3] == 0, 0, colours + 1)  # black can then be an object
-    return np.where(colours == 0xFFFFFF, 0, colours) if colours.all() and np.ptp(colours) else colours
-
-
-def _objects(values: np.ndarray) -> Iterator[tuple[int, DraftRle]]:
-    """The runs are found once for all values, as a mask can have thousands."""
-    columns = values.ravel("F")
-    edges = np.r_[0, np.flatnonzero(columns[1:] != columns[:-1]) + 1, columns.size]
-    run_values = columns[edges[:-1]]
-    order = np.argsort(run_values, kind="stable")
-    distinct, firsts = np.unique(run_values[order], return_index=True)
-    for value, runs in zip(distinct.tolist(), np.split(order, firsts[1:]), strict=True):
-        if value:
-            counts = np.diff(np.c_[edges[runs], edges[runs + 1]].ravel(), prepend=0, append=columns.size)
-            yield value, DraftRle(np.trim_zeros(counts, "b").tolist(), values.shape)

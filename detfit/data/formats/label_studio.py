@@ -1,7 +1,8 @@
-"""Label Studio's own JSON and JSON-MIN: a list of tasks, with coordinates in percent of the image's sides."""
+"""Label Studio's regions, whose coordinates are in percent of the image's sides."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,29 +10,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from detfit.data.formats.documents import convert, read_json
+from detfit.data.formats.documents import convert
 from detfit.data.formats.draft import Draft
+from detfit.data.formats.label_studio_tasks import LABEL_KEYS, Task, finished_tasks
+from detfit.data.formats.names import folded, stem_of
 from detfit.data.formats.shapes import Labelled, Shape, collect, ellipse, rotated_box
 from detfit.data.formats.tree import Tree
-from detfit.data.images import SUFFIXES
 from detfit.data.problems import Problems
-from detfit.errors import UserError
-
-_LABEL_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels")
-
-
-class _Result(msgspec.Struct):
-    value: dict[str, Any] = {}
-    id: str | int | None = None
-    type: str = ""
-    original_width: float | None = None
-    original_height: float | None = None
-
-
-class _Annotation(msgspec.Struct):
-    result: list[_Result] = []
-    was_cancelled: bool | None = None
-    ground_truth: bool | None = None
 
 
 class _Region(msgspec.Struct):
@@ -51,53 +36,57 @@ class _Region(msgspec.Struct):
 
 
 def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
-    content = read_json(path, list[dict[str, Any]] | dict[str, Any], problems)  # type: ignore[arg-type]
-    images = _images(content if isinstance(content, list) else [content], path, problems)
+    tasks = list(finished_tasks(path, problems))
+    targets = {region["target"] for task in tasks for region in task.regions}
+    images = (
+        _image(file, values, path, problems) for task in tasks for file, values in _by_image(task, targets, problems)
+    )
     return replace(collect(path, images, problems), normalised=True)
 
 
-def _images(tasks: list[dict[str, Any]], path: Path, problems: Problems) -> Iterator[Labelled]:
-    for number, task in enumerate(tasks, 1):
-        file = _file(convert(task.get("data", task), dict[str, Any], path))
-        if file is None:
-            raise UserError(f"{path}: task {task.get('id', number)} names no image. Remove it, or add data.image.")
-        values = _values(task, file, path, problems) if "data" in task else _minimal_values(task)
-        if values is None:
-            problems.add("unfinished_task", file)
-            continue
-        regions = convert(values, list[_Region], path)
-        pairs = enumerate(zip(regions, values, strict=True), 1)
-        shapes = [_shape(region, f"region {count}", _label(value)) for count, (region, value) in pairs]
-        sized = next((region for region in regions if region.original_width), _Region())
-        yield Labelled(file, shapes, sized.original_height, sized.original_width)
+def _by_image(task: Task, targets: Collection[str], problems: Problems) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Each image with its regions. A field that no region of the project is on, such as a thumbnail, is left out."""
+    first = next(iter(task.images.values()))
+    fields = {target: _field_of(target, task.images) for target in targets}
+    if len(task.images) == 1 or not problems.repairs("several_images"):
+        yield first, task.regions
+    elif any(fields[region["target"]] is None for region in task.regions):
+        # Beside an upload's URL, a project may keep the name that the file had.
+        if not all(stem_of(file) in folded(first) for file in task.images.values()):
+            problems.add("unmatched_images", first)
+        yield first, task.regions
+    else:
+        used = [field for field in task.images if field in fields.values() or field.endswith("]")]
+        used = used or list(task.images)[:1]
+        problems.add_many("several_images", int(len(used) > 1), [first])
+        for field in used:
+            yield task.images[field], [region for region in task.regions if fields[region["target"]] == field]
 
 
-def _file(data: dict[str, Any]) -> str | None:
-    """A project names its fields for itself."""
-    texts = [value for value in (data.get("image"), *data.values()) if isinstance(value, str)]
-    return next((text for text in texts if any(suffix in text.lower() for suffix in SUFFIXES)), None)
+def _field_of(target: str, fields: Collection[str]) -> str | None:
+    """The export does not have the project's settings, so this goes by names: `img2` or `label_2` is on `image2`."""
+    if target in fields:
+        return target
+    alike = [field for field in fields if _last_word(field) == _last_word(target)]
+    if len(alike) == 1:
+        return alike[0]
+    return "image" if "image" in fields else None
 
 
-def _values(task: dict[str, Any], file: str, path: Path, problems: Problems) -> list[dict[str, Any]] | None:
-    """The regions of the annotation marked as ground truth, or else of the last. None if there is no annotation."""
-    annotations = convert(task.get("annotations") or task.get("completions") or [], list[_Annotation], path)
-    done = sorted((own for own in annotations if not own.was_cancelled), key=lambda own: bool(own.ground_truth))
-    if not done:
-        return None
-    problems.add_many("several_annotations", int(len(done) > 1), [file])
-    regions: dict[object, dict[str, Any]] = {}
-    for number, result in enumerate(done[-1].result):  # a region's shape and its label can be two results with one id
-        sizes = {"original_width": result.original_width, "original_height": result.original_height}
-        regions.setdefault(result.id or (number,), {"type": result.type, **sizes}).update(result.value)
-    return list(regions.values())
+def _last_word(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"\d+|[A-Z]?[a-z]+|[A-Z]", name)[-1:]]
 
 
-def _minimal_values(task: dict[str, Any]) -> list[dict[str, Any]]:
-    return [item for field in task.values() if isinstance(field, list) for item in field if isinstance(item, dict)]
-
-
-def _label(value: dict[str, Any]) -> str:
-    return next((" ".join(map(str, value[key])) for key in _LABEL_KEYS if isinstance(value.get(key), list)), "")
+def _image(file: str, values: list[dict[str, Any]], path: Path, problems: Problems) -> Labelled:
+    regions, shapes = convert(values, list[_Region], path), []
+    for number, (region, value) in enumerate(zip(regions, values, strict=True), 1):
+        labels = next((list(map(str, value[key])) for key in LABEL_KEYS if isinstance(value.get(key), list)), [])
+        if len(labels) > 1 and problems.repairs("several_labels"):  # they are in the order of the clicks
+            problems.add("several_labels", f"{file}, region {number}")
+            labels.sort()
+        shapes.append(_shape(region, f"region {number}", " ".join(labels)))
+    sized = next((region for region in regions if region.original_width), _Region())
+    return Labelled(file, shapes, sized.original_height, sized.original_width)
 
 
 def _shape(region: _Region, record: str, label: str) -> Shape:

@@ -13,7 +13,7 @@ from PIL import Image
 from detfit.data.formats import splits
 from detfit.data.formats.documents import read_json
 from detfit.data.formats.draft import Draft
-from detfit.data.formats.names import image_stem, path_parts, stem_of
+from detfit.data.formats.names import image_stem, path_parts, stem_of, without_credentials
 from detfit.data.formats.shapes import Bitmap, Labelled, Shape, box_around, collect, ellipse
 from detfit.data.formats.signatures import format_of
 from detfit.data.formats.tree import Tree
@@ -48,7 +48,7 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
 
 def _image(file: Path, subfolder: str, tree: Tree, problems: Problems) -> Labelled:
     content = read_json(file, _File, problems)
-    name, path = tree.described_image(file, "".join(path_parts(content.image_path or "")[-1:]))
+    name, path = tree.described_image(file, "".join(path_parts(without_credentials(content.image_path or ""))[-1:]))
     try:
         shapes = [_shape(shape, f"shape {number}") for number, shape in enumerate(content.shapes, 1)]
         if content.image_data and path is None and stem_of(name) not in tree.images_by_stem:

@@ -19,9 +19,9 @@ from detfit.data.formats import (
     yolo,
 )
 from detfit.data.formats.draft import Draft
-from detfit.data.formats.names import SPLITS
+from detfit.data.formats.names import SPLITS, split_named_in
 from detfit.data.formats.search import ImageSearch
-from detfit.data.formats.signatures import format_of, survey
+from detfit.data.formats.signatures import OTHER_COCO_TASK, format_of, survey
 from detfit.data.formats.splits import Reading
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
@@ -41,6 +41,7 @@ _READERS: dict[str, Callable[[Path, str, Tree, Problems], Draft]] = {
 # A dataset often keeps what it was converted from, or a table or masks made from it. The first rank found is read.
 _RANKS = (("coco", "yolo", "voc"), ("labelme", "via", "cvat", "label_studio"), ("csv",), ("masks",))
 _SUBSETS = {"cvat": cvat.subsets, "csv": box_table.subsets}  # formats in which one file can hold several splits
+_KEYPOINTS = f"{OTHER_COCO_TASK} person_keypoints"
 _FORMAT_BY_SUFFIX = {".json": "coco", ".csv": "csv", ".tsv": "csv"}
 
 
@@ -50,7 +51,10 @@ class SplitFiles:
     annotations: Path
     images: Path | None = None
 
-    def read(self, split: str, tree: Tree, problems: Problems) -> Draft:
+    def read(self, split: str, tree: Tree, problems: Problems, class_field: str | None = None) -> Draft:
+        if self.format in ("via", "csv"):  # their users name the fields
+            reader = via if self.format == "via" else box_table
+            return reader.read(self.annotations, split, tree, problems, class_field)
         if self.format == "yolo":  # its labels are found from the images
             return yolo.read(self.annotations, split, tree, problems, self.images)
         return _READERS[self.format](self.annotations, split, tree, problems)
@@ -74,8 +78,10 @@ def find_layout(source: Source, tree: Tree, problems: Problems) -> dict[str, Spl
 
 def _recognise(source: Source, tree: Tree, problems: Problems) -> dict[str, SplitFiles]:
     files = survey(tree)
+    files |= {"yolo": yolo.find_class_lists(tree, problems), "masks": instance_masks.find_masks(tree)}
+    if not any(files.get(name) for name in _READERS) or (source.format == "coco" and "coco" not in files):
+        files["coco"] = files.pop(_KEYPOINTS, [])  # it has the boxes too
     unread = {file: name for name, own in files.items() if name not in _READERS for file in own}
-    files |= {"yolo": yolo.find_class_lists(tree), "masks": instance_masks.find_masks(tree)}
     present = [name for name in _READERS if files.get(name)]
     if len(present) > 1 and "yolo" in present and not yolo.has_labels(tree):  # other tools keep a class list too
         present.remove("yolo")
@@ -94,6 +100,7 @@ def _recognise(source: Source, tree: Tree, problems: Problems) -> dict[str, Spli
         raise advice.nothing_found(source.format, unread, present, tree)
     name, reading = readings[0]
     suspects = [file for file in unread if unread[file] or advice.looks_like_annotations(file, tree)]
+    suspects = [file for file in suspects if not str(unread[file]).startswith(OTHER_COCO_TASK)]
     problems.add_many("unread_file", len(suspects), (advice.cause(file, unread[file], tree) for file in suspects))
     for other in present if not source.format else ():
         problems.add_many("other_format", int(other != name), [f"data.format={other} for {files[other][0]}"])
@@ -107,8 +114,9 @@ def _readings(name: str, files: list[str], tree: Tree, problems: Problems) -> li
         return splits.by_folder(files, tree)
     if name in _SUBSETS and len(files) == 1:
         path = tree.root / files[0]
-        if divided := splits.of_subsets(_SUBSETS[name](path)):
-            return [dict.fromkeys(divided.values(), path)]
+        declared = {split_named_in(subset) or "train" for subset in _SUBSETS[name](path)}
+        if declared - {"train"}:
+            return [{split: path for split in SPLITS if split in declared}]
     return splits.by_file(files, tree, problems)
 
 

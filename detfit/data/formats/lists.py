@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from detfit.data.formats.documents import read_head, read_lines
-from detfit.data.formats.names import image_stem, path_parts, split_named_in, stem_of
+from detfit.data.formats.names import image_stem, path_parts, split_named_in, stem_of, without_credentials
 from detfit.data.formats.search import ImageSearch
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
@@ -21,8 +21,9 @@ def listed_splits(tree: Tree, annotated: Collection[str]) -> dict[str, str]:
         return {}
     splits: dict[str, str] = {}
     for file, split in sorted(lists, key=lambda pair: ("test", "val", "train").index(pair[1])):
+        names = [without_credentials(line) for line in read_lines(tree.root / file, Problems())]
         search = ImageSearch(tree, split, tree.place_of(tree.root / file), annotated)
-        splits |= {image: split for image, _ in search.find(read_lines(tree.root / file, Problems())) if image}
+        splits |= {image: split for image, _ in search.find(names) if image}
     return {image: split for image, split in splits.items() if split != "train"}
 
 

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 from itertools import takewhile
+from urllib.parse import urlsplit, urlunsplit
 
 from detfit.data.images import SUFFIXES
 
@@ -31,6 +32,11 @@ def split_named_in(relative_path: str) -> str | None:
     return next((splits.pop() for found in plain + joined if len(splits := found - {None}) == 1), None)
 
 
+def is_split_name(name: str) -> bool:
+    """`valid` or `test2017`, and not `test_project`."""
+    return "".join(words(name)) in _SPLIT_WORDS
+
+
 def mentions_test(path: str) -> bool:
     """Also inside a longer word, where it is too unsure to name a split."""
     return re.search("(?<!la)(?<!con)test", path, re.IGNORECASE) is not None
@@ -49,6 +55,27 @@ def words(name: str) -> list[str]:
 def path_parts(written: str) -> list[str]:
     """The names in a path from any operating system."""
     return [part for part in written.strip().replace("\\", "/").split("/") if part not in ("", ".", "..")]
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(tuple(SUFFIXES))
+
+
+def without_credentials(name: str) -> str:
+    """A URL without its user info and its query, where a signature would be. Any other name stays as it is."""
+    if "?" not in name and "@" not in name:
+        return name
+    try:
+        url = urlsplit(name.strip())
+    except ValueError:  # brackets that hold no IPv6 address
+        return name.partition("?")[0].rpartition("@")[2]
+    names_image = is_image(url.path)
+    if not (url.netloc or names_image or "=" in url.query):
+        return name  # a file with a question mark in its name
+    # Label Studio's local files are `/data/local-files/?d=name`, and other servers name the file there too.
+    files = [pair for pair in url.query.split("&") if is_image(pair)]
+    query = "" if names_image else "&".join(files[:1])
+    return urlunsplit((url.scheme, url.netloc.rpartition("@")[2], url.path, query, "" if url.query else url.fragment))
 
 
 def shared_folders(file: str, written: str) -> int:

@@ -1,7 +1,8 @@
 """The shapes that labelling tools draw, and the draft that they add up to."""
 
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from detfit.data.formats.draft import (
     ids_from_files,
     packed,
 )
+from detfit.data.formats.names import without_credentials
 from detfit.data.images import MAX_PIXELS
 from detfit.data.masks import polygon_rle, rle_pixels
 from detfit.data.problems import Problems
@@ -28,6 +30,8 @@ UNNAMED_CLASS = "object"
 
 _ELLIPSE_POINTS = 64  # the polygon then lacks 0.2% of the area
 _IGNORED_LABEL = "__ignore__"
+_AREA_KINDS = re.compile("brush|mask|polygon|cuboid")  # they mark an object, as a point or a tag does not
+_LINE_KINDS = ("polyline", "linestrip")  # people outline objects with these too
 
 Point = tuple[float, float]
 
@@ -52,6 +56,7 @@ class Shape(NamedTuple):
     kind: str = ""
     group: object = None  # shapes of one image, label and group are the parts of one object
     rotated: bool = False  # `box` encloses a rotated one
+    layer: int = 0  # a higher one is drawn over a lower one
 
 
 class Labelled(NamedTuple):
@@ -64,25 +69,34 @@ class Labelled(NamedTuple):
     path: Path | None = None
     subfolder: str = ""
     source: str = ""  # the file that gives the image its id, if that is not `file`
+    maybe_unopened: bool = False  # the format lists it whether or not anyone has looked at it
 
 
 def collect(origin: Path, images: Iterable[Labelled], problems: Problems) -> Draft:
     """Joins the parts of each object, and counts the shapes that make none."""
     draft, sources = Draft(origin, minimal=True), []
     categories: dict[str, int] = {}
-    for position, image in enumerate(images):
+    dropped: list[tuple[int, Shape]] = []
+    for position, written in enumerate(images):
+        image = written._replace(file=without_credentials(written.file))
         draft.images.append(DraftImage(0, image.file, image.height, image.width, image.path, image.subfolder))
         sources.append(image.source or image.file.replace("\\", "/"))
-        for parts in _grouped(image, problems):
+        if image.maybe_unopened:
+            draft.maybe_unopened.append(position)
+        groups, unusable = _grouped(image, problems)
+        dropped += [(position, shape) for shape in unusable]
+        for parts in groups:
             category = categories.setdefault(parts[0].label, len(categories))
             polygons = [part.polygon for part in parts if part.polygon is not None]
             bitmaps = [part.bitmap for part in parts if part.bitmap]
             rle = _painted(bitmaps, polygons, image) if bitmaps else parts[0].rle
             outlines = [] if rle else [packed(polygon) for polygon in polygons]
             box = _enclosing([part.box for part in parts if part.box])
-            draft.objects.append(DraftObject(parts[0].record, position, category, box, outlines, rle))
+            layer = max(part.layer for part in parts)
+            draft.objects.append(DraftObject(parts[0].record, position, category, box, outlines, rle, layer=layer))
     draft.images = [image._replace(id=own) for image, own in zip(draft.images, ids_from_files(sources), strict=True)]
     draft.categories = [DraftCategory(None, name) for name in categories]
+    draft.lost_objects = [position for position, shape in dropped if _is_object(shape, categories)]
     return draft
 
 
@@ -114,19 +128,35 @@ def _turned(points: np.ndarray, degrees: float, pivot: Point) -> np.ndarray:
         return ((points - pivot) @ [[cos, sin], [-sin, cos]] + pivot).round(9)  # so that a right angle is exact
 
 
-def _grouped(image: Labelled, problems: Problems) -> Iterable[list[Shape]]:
+def _grouped(image: Labelled, problems: Problems) -> tuple[Iterable[list[Shape]], list[Shape]]:
+    """The parts of each object, and the shapes that lack a class or a usable form."""
     groups: dict[object, list[Shape]] = {}
-    for number, shape in enumerate(image.shapes):
-        label, where = class_name(shape.label), f"{image.file}, {shape.record}"
-        if all(part is None for part in (shape.box, shape.polygon, shape.bitmap, shape.rle)):
+    unusable = []
+    for number, written in enumerate(image.shapes):
+        shape, where = written._replace(label=class_name(written.label)), f"{image.file}, {written.record}"
+        if not _has_form(shape):
             problems.add("unsupported_shape", f"{where} ({shape.kind})")
-        elif label in ("", _IGNORED_LABEL):
-            problems.add("ignored_shape" if label else "unlabelled_shape", where)
+            unusable.append(shape)
+        elif not shape.label:
+            problems.add("unlabelled_shape", where)
+            unusable.append(shape)
+        elif shape.label == _IGNORED_LABEL:
+            problems.add("ignored_shape", where)
         else:
             problems.add_many("rotated_box", int(shape.rotated), [where])
-            key = number if shape.group is None else (label, shape.group)
-            groups.setdefault(key, []).append(shape._replace(label=label))
-    return groups.values()
+            groups.setdefault(number if shape.group is None else (shape.label, shape.group), []).append(shape)
+    return groups.values(), unusable
+
+
+def _has_form(shape: Shape) -> bool:
+    return any(part is not None for part in (shape.box, shape.polygon, shape.bitmap, shape.rle))
+
+
+def _is_object(shape: Shape, classes: Collection[str]) -> bool:
+    """Whether a shape that was dropped leaves an object in its image without a label."""
+    if shape.kind in _LINE_KINDS:
+        return shape.label in classes
+    return _has_form(shape) or _AREA_KINDS.search(shape.kind) is not None
 
 
 def _enclosing(boxes: Sequence[Sequence[float]]) -> Sequence[float]:

@@ -33,6 +33,21 @@ def by_folder(files: Sequence[str], tree: Tree) -> list[Reading]:
     return [{split: Path(os.path.commonpath(places)) for split, places in by_split.items()}] if files else []
 
 
+def joined(readings: Sequence[Reading], tree: Tree, problems: Problems) -> list[Reading]:
+    """Exports of one split each are one dataset. A tool may call them all `train`, so their folders count first."""
+    if len(readings) < 2 or any(len(reading) > 1 for reading in readings):
+        return list(readings)
+    declared = [pair for reading in readings for pair in reading.items()]
+    folders = [split_named_in(tree.place_of(path)) for _, path in declared]
+    if len(set(folders)) == len(declared) and problems.repairs("split_by_folder"):
+        by_folder = [(folder or split, path) for folder, (split, path) in zip(folders, declared, strict=True)]
+        if len(dict(by_folder)) > len(dict(declared)):
+            moved = [tree.relative(path) for split, path in by_folder if (split, path) not in declared]
+            problems.add_many("split_by_folder", len(moved), moved)
+            declared = by_folder
+    return [dict(declared)] if len(dict(declared)) == len(declared) else [dict([pair]) for pair in declared]
+
+
 def in_folder(folder: Path, split: str, suffix: str) -> list[Path]:
     """The files of a folder that `by_folder` chose, less those in the subfolders of other splits."""
     if not folder.is_dir():

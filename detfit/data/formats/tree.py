@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
-from detfit.data.formats.names import folder_of, image_stem, is_derived, path_parts, stem_of
+from detfit.data.formats.names import folder_of, image_stem, is_derived, is_image, path_parts, stem_of
 from detfit.data.images import SUFFIXES
 from detfit.storage import OUTPUT_MARKER
 
@@ -16,6 +16,7 @@ class Tree:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.files: list[str] = []
+        self.outputs: list[str] = []  # detfit's own folders, whose pictures are copies or drawings and not data
         self._list(str(root), "", frozenset())
 
     def _list(self, folder: str, prefix: str, ancestors: frozenset[str]) -> None:
@@ -27,8 +28,14 @@ class Tree:
                 continue
             if not entry.is_dir():
                 self.files.append(prefix + entry.name)
-            elif not Path(entry.path, OUTPUT_MARKER).exists():  # pictures in an output folder are not data
+            elif Path(entry.path, OUTPUT_MARKER).exists():
+                self.outputs.append(prefix + entry.name)
+            else:
                 self._list(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
+
+    @cached_property
+    def outputs_with_images(self) -> list[str]:
+        return [folder for folder in self.outputs if any(is_image(f.name) for f in (self.root / folder).rglob("*"))]
 
     def with_suffix(self, *suffixes: str) -> list[str]:
         return [file for file in self.files if file.lower().endswith(suffixes)]

@@ -8,12 +8,13 @@ import msgspec
 
 from detfit.data.formats.documents import convert, read_json
 from detfit.data.formats.draft import Draft
-from detfit.data.formats.names import words
+from detfit.data.formats.names import folded, words
 from detfit.data.formats.shapes import UNNAMED_CLASS, Labelled, Shape, collect, ellipse
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
 
-_CLASS_WORDS = ("class", "label", "category", "name", "type", "object")  # the likeliest first
+_SURE_WORDS = ("class", "label", "category")
+_CLASS_WORDS = (*_SURE_WORDS, "name", "type", "object")  # the likeliest first
 
 
 class _Geometry(msgspec.Struct):
@@ -50,27 +51,34 @@ class _Attribute(msgspec.Struct):
     options: dict[str, str] = {}  # descriptions by id
 
 
-def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
+def read(path: Path, split: str, tree: Tree, problems: Problems, class_field: str | None = None) -> Draft:
     content = read_json(path, dict[str, Any], problems)
     images = convert(content.get("_via_img_metadata", content), dict[str, _Image], path).values()
     declared = convert(content.get("_via_attributes", {}), dict[str, dict[str, _Attribute]], path).get("region", {})
-    attribute = _class_attribute([region for image in images for region in image.drawn], path, problems)
+    attribute = _class_attribute([region for image in images for region in image.drawn], class_field, path, problems)
     options = declared.get(attribute or "", _Attribute()).options
 
     def shape(number: int, region: _Region) -> Shape:
         label = UNNAMED_CLASS if attribute is None else _text(region.region_attributes.get(attribute))
         return _shape(region.shape_attributes, f"region {number}", (label.isdigit() and options.get(label)) or label)
 
-    labelled = (Labelled(image.filename, [shape(*pair) for pair in enumerate(image.drawn, 1)]) for image in images)
+    labelled = (
+        Labelled(image.filename, [shape(*pair) for pair in enumerate(image.drawn, 1)], maybe_unopened=not image.drawn)
+        for image in images
+    )
     return collect(path, labelled, problems)
 
 
-def _class_attribute(regions: list[_Region], path: Path, problems: Problems) -> str | None:
+def _class_attribute(regions: list[_Region], class_field: str | None, path: Path, problems: Problems) -> str | None:
     """VIA has no classes, only attributes that each project names for itself."""
     used = dict.fromkeys(key for region in regions for key, value in region.region_attributes.items() if _text(value))
-    chosen = next((key for word in _CLASS_WORDS for key in used if word in words(key)), next(iter(used), None))
-    if len(used) > 1:
-        problems.add("guessed_class", f"{path.name}: {chosen}, out of {', '.join(used)}")
+    if named := [key for key in used if class_field and folded(key) == folded(class_field)]:
+        return named[0]
+    likely = list(dict.fromkeys(key for word in _CLASS_WORDS for key in used if word in words(key)))
+    chosen = next(iter(likely or used), None)
+    sure = [key for key in likely if set(words(key)).intersection(_SURE_WORDS)]
+    if len(sure or likely or used) > 1:
+        problems.add("guessed_class", f"{path.name} ({chosen} was taken, of {', '.join(used)})")
     elif regions and not used:
         problems.add("unnamed_class", path.name)
     return chosen

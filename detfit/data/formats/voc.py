@@ -13,7 +13,15 @@ from xml.etree.ElementTree import Element
 from detfit.data.formats import splits
 from detfit.data.formats.documents import number_in, read_lines, read_xml
 from detfit.data.formats.draft import Draft
-from detfit.data.formats.names import folded, image_stem, path_parts, shared_folders, split_named_in, stem_of
+from detfit.data.formats.names import (
+    folded,
+    image_stem,
+    path_parts,
+    shared_folders,
+    split_named_in,
+    stem_of,
+    without_credentials,
+)
 from detfit.data.formats.shapes import Labelled, Shape, box_around, collect, rotated_box
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
@@ -35,7 +43,8 @@ def recognise(files: Sequence[str], tree: Tree, problems: Problems) -> list[spli
             reading.pop("val", None)
             reading["train"] = both
     # Lists without one for training only set some images apart.
-    whole = [reading for reading in lists.values() if "train" in reading or len(reading) > 1]
+    readings = splits.joined([reading for reading in lists.values() if reading], tree, problems)
+    whole = [reading for reading in readings if "train" in reading or len(reading) > 1]
     return whole or splits.by_folder(files, tree)
 
 
@@ -58,7 +67,7 @@ def _listed(list_file: Path, tree: Tree, problems: Problems) -> list[Path]:
         return shared_folders(file, name), named, len(os.path.commonpath([tree.root / file, list_file]))
 
     files = []
-    for name in read_lines(list_file, problems):
+    for name in map(without_credentials, read_lines(list_file, problems)):
         if candidates := by_stem.get(stem_of("/".join(path_parts(name)))):
             files.append(tree.root / max(candidates, key=partial(nearness, name=name)))
         else:
@@ -68,7 +77,7 @@ def _listed(list_file: Path, tree: Tree, problems: Problems) -> list[Path]:
 
 def _image(file: Path, subfolder: str, tree: Tree, problems: Problems) -> Labelled:
     root = read_xml(file, problems)
-    name, path = tree.described_image(file, (root.findtext("filename") or "").strip())
+    name, path = tree.described_image(file, without_credentials((root.findtext("filename") or "").strip()))
     height, width = (number_in(root.findtext(f"size/{side}"), f"{file}: {side}") for side in ("height", "width"))
     shapes = [_shape(element, f"object {n}", file) for n, element in enumerate(root.findall("object"), 1)]
     return Labelled(name, shapes, height, width, path, subfolder, tree.relative(file))

@@ -6,30 +6,47 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from detfit.data.formats import splits
 from detfit.data.formats.documents import read_head, read_lines, read_yaml
 from detfit.data.formats.draft import Draft, DraftCategory, DraftImage, class_name, ids_from_files
-from detfit.data.formats.names import folded, folder_of, image_stem, is_derived, path_parts, split_named_in, stem_of
+from detfit.data.formats.names import (
+    folded,
+    folder_of,
+    image_stem,
+    is_derived,
+    is_image,
+    path_parts,
+    split_named_in,
+    stem_of,
+    without_credentials,
+)
 from detfit.data.formats.search import ImageSearch
-from detfit.data.formats.splits import Reading
 from detfit.data.formats.tree import Tree
 from detfit.data.formats.yolo_labels import NAME_FILES, LabelFiles
 from detfit.data.formats.yolo_rows import Row, read_rows, to_objects
-from detfit.data.images import SUFFIXES
 from detfit.data.problems import Problems
 from detfit.errors import UserError
 
 _YAML = (".yaml", ".yml")
-_YAML_KEYS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
-_NAMES_KEY = re.compile(r"""(^|[\r{,])\s*["']?names["']?\s*:""", re.MULTILINE)
+_YAML_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_KEY = r"""(?im)(^|[\r{{,])\s*["']?({})["']?\s*:"""
+_MOST_CLASSES = 100_000
 
 
 def is_class_list(name: str) -> bool:
     return name.lower() in NAME_FILES or name.lower().endswith((*_YAML, ".names"))
 
 
-def find_class_lists(tree: Tree) -> list[str]:
-    """Each YAML file with `names`, or else one plain list."""
-    files = [file for file in tree.with_suffix(*_YAML) if _NAMES_KEY.search(read_head(tree.root / file))]
+def find_class_lists(tree: Tree, problems: Problems) -> list[str]:
+    """Each YAML file with `names`, or else each with `nc` and a split, as a model's has not, or else one plain list."""
+    heads = {file: read_head(tree.root / file) for file in tree.with_suffix(*_YAML)}
+
+    def having(keys: str) -> list[str]:
+        return [file for file, head in heads.items() if re.search(_KEY.format(keys), head)]
+
+    files = having("(?-i:names)")
+    if not files and problems.repairs("count_without_names"):
+        files = [file for file in having("nc") if file in having("|".join(_YAML_KEYS))]
     files = [file for file in files if not is_derived(folder_of(file))] or files  # a training run keeps a copy
     return files or _plain_lists(tree)[:1]
 
@@ -38,7 +55,7 @@ def has_labels(tree: Tree) -> bool:
     return any(image_stem(file) in tree.images_by_stem for file in tree.with_suffix(".txt"))
 
 
-def recognise(class_lists: Sequence[str], tree: Tree, problems: Problems) -> list[Reading]:
+def recognise(class_lists: Sequence[str], tree: Tree, problems: Problems) -> list[splits.Reading]:
     """One reading for each class list. Every split of a reading has that file as its annotations."""
     paths = [tree.root / file for file in class_lists]
     if paths and paths[0].suffix.lower() not in _YAML:
@@ -47,16 +64,28 @@ def recognise(class_lists: Sequence[str], tree: Tree, problems: Problems) -> lis
         problems.add_many(
             "other_class_list", len(differing), (f"{file}, unlike {class_lists[0]}" for file in differing)
         )
-    return [dict.fromkeys(_images_by_split(path, tree, problems) or ["train"], path) for path in paths]
+    readings = []
+    for path in paths:
+        by_split = _images_by_split(path, tree, problems)
+        if problems.repairs("val_is_train") and set(by_split.get("val", [None])) == set(by_split.get("train", ())):
+            problems.add("val_is_train", tree.relative(path))
+            del by_split["val"]
+        readings.append(dict.fromkeys(by_split or ["train"], path))
+    return splits.joined(readings, tree, problems)
 
 
 def read(path: Path, split: str, tree: Tree, problems: Problems, images_folder: Path | None = None) -> Draft:
     """Read the split whose classes `path` lists."""
     document = _document(path, problems)
+    if "nc" in document and not document.get("names"):
+        problems.add("count_without_names", path.name)
+        document["names"] = _names_for_count(path, document["nc"], tree, problems)
     names = _class_names(path, document)
     draft = Draft(path, categories=[DraftCategory(*pair) for pair in names.items()], normalised=True, minimal=True)
     categories = {number: position for position, number in enumerate(names)}
-    images = _images_in(images_folder) if images_folder else _images_by_split(path, tree, Problems()).get(split, [])
+    by_split = {split: _images_in(images_folder)} if images_folder else _images_by_split(path, tree, problems.emptied())
+    # An export of one split may be given for another, by its folder or by the user.
+    images = by_split.get(split, next(iter(by_split.values())) if len(by_split) == 1 else [])
     files = [tree.relative(image) for image in images]
     labels, unlabelled = LabelFiles(tree), set()
     rows: list[Row] = []
@@ -65,7 +94,7 @@ def read(path: Path, split: str, tree: Tree, problems: Problems, images_folder: 
         if label_file := labels.of_image(image):
             rows += read_rows(label_file, position, categories, problems)
         else:
-            problems.add("missing_labels", file)
+            draft.maybe_unopened.append(position)
             unlabelled.add(stem_of(file))
     draft.objects = to_objects(rows, "kpt_shape" in document, problems)
     for orphan in labels.without_images():
@@ -73,7 +102,8 @@ def read(path: Path, split: str, tree: Tree, problems: Problems, images_folder: 
     for folder, own_images in labels.misnamed.items():
         problems.add("misnamed_labels", f"{folder} for {own_images}")
     for folder, stems in labels.strays.items() if unlabelled else ():
-        problems.add_many("unused_labels", int(folder not in labels.misnamed and bool(stems & unlabelled)), [folder])
+        if folder not in labels.misnamed and stems & unlabelled and not is_derived(folder):  # as a model's output is
+            problems.add("unused_labels", folder)
     return draft
 
 
@@ -86,6 +116,15 @@ def _document(path: Path, problems: Problems) -> dict[str, Any]:
         return {"names": read_lines(path, problems)}
     document = read_yaml(path, problems)
     return document if isinstance(document, dict) else {}
+
+
+def _names_for_count(path: Path, count: object, tree: Tree, problems: Problems) -> list[str]:
+    if not (isinstance(count, str) and re.fullmatch("[0-9]{1,9}", count) and 0 < int(count) <= _MOST_CLASSES):
+        raise UserError(f"{path} has no names, and nc is no number from 1 to {_MOST_CLASSES:,}. Add `names: [cat]`.")
+    for file in _plain_lists(tree):
+        if len(names := read_lines(tree.root / file, problems)) == int(count):
+            return names
+    return [str(number) for number in range(int(count))]
 
 
 def _class_names(path: Path, document: dict[str, Any]) -> dict[int, str]:
@@ -101,23 +140,28 @@ def _class_names(path: Path, document: dict[str, Any]) -> dict[int, str]:
 def _images_by_split(path: Path, tree: Tree, problems: Problems) -> dict[str, list[Path]]:
     document = _document(path, Problems())
     by_split: dict[str, list[Path]] = {}
-    declared = [(split, document[key]) for split, keys in _YAML_KEYS.items() for key in keys if document.get(key)]
+    # CVAT writes the key as the subset is spelt: `Train`, `Validation`.
+    declared = [(split, value) for key, value in document.items() if value and (split := _YAML_KEYS.get(key.lower()))]
     for split, entries in declared:
         for entry in entries if isinstance(entries, list) else [entries]:
             if not isinstance(entry, str):
                 raise UserError(
                     f"{path}: {split} is not a path. Give a folder of images or a text file that lists them."
                 )
+            entry = without_credentials(entry)
             place = _locate(entry, document.get("path"), path.parent, tree.root)
             if place is None and split == "train":
                 raise UserError(f"{path}: train is {entry}, which is not under {tree.root}. Correct that line.")
             if place is not None:
-                images = _images_in(place) if place.is_dir() else _listed(place, split, tree)
+                images = _images_in(place) if place.is_dir() else _listed(place, split, tree, tree.place_of(path))
                 by_split.setdefault(split, []).extend(images)
             elif entry not in ("null", "~"):
                 problems.add("absent_split", f"{split}: {entry}")
     if not declared:
         by_split = _by_darknet_lists(tree, problems) or _by_folders(tree)
+        if path.suffix.lower() in _YAML and split_named_in(tree.place_of(path)):  # one of an export for each split
+            own = [image for images in by_split.values() for image in images if image.is_relative_to(path.parent)]
+            by_split = {"train": own} if own else by_split
     # An empty training split stays, so that no other takes its place.
     return {split: list(dict.fromkeys(images)) for split, images in by_split.items() if images or split == "train"}
 
@@ -139,13 +183,14 @@ def _by_darknet_lists(tree: Tree, problems: Problems) -> dict[str, list[Path]]:
         if split and image_stem(file) not in tree.images_by_stem and _lists_images(tree.root / file):
             lists.setdefault(tree.root / file, split)
     by_split: dict[str, list[Path]] = {}
-    for path, split in lists.items():
-        by_split.setdefault(split, []).extend(_listed(path, split, tree, tree.place_of(path)))
+    for reading in splits.joined([{split: path} for path, split in lists.items()], tree, problems):
+        for split, path in reading.items():
+            by_split.setdefault(split, []).extend(_listed(path, split, tree, tree.place_of(path)))
     return by_split if "train" in by_split else {}
 
 
 def _lists_images(path: Path) -> bool:
-    return any(Path(line.strip()).suffix.lower() in SUFFIXES for line in read_head(path).strip().splitlines()[:1])
+    return any(is_image(without_credentials(line.strip())) for line in read_head(path).strip().splitlines()[:1])
 
 
 def _by_folders(tree: Tree) -> dict[str, list[Path]]:
@@ -183,6 +228,6 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _listed(list_file: Path, split: str, tree: Tree, near: str = "") -> list[Path]:
-    names = read_lines(list_file, Problems())
+    names = [without_credentials(line) for line in read_lines(list_file, Problems())]
     found = ImageSearch(tree, split, near).find(names)
     return [tree.root / (file or name) for name, (file, _) in zip(names, found, strict=True)]

@@ -50,6 +50,9 @@ def to_objects(rows: Sequence[Row], has_keypoints: bool, problems: Problems) -> 
     with_long_rows = {row.file for row in rows if len(row.values) > 4}
     judged = [row for row in rows if row.file in with_long_rows]  # a tool writes all rows of a file alike
     end, kind = (4, "keypoints") if has_keypoints else _geometry([row.values for row in judged])
+    # The user's word also holds for a split that is too small to raise the doubt.
+    if end is None and problems.repairs("keypoints_or_polygon") and len({len(row.values) for row in judged}) == 1:
+        end, kind = 4, "keypoints_or_polygon"
     if kind:
         problems.add_many(kind, len(judged), (f"{row.file.name}, line {row.line}" for row in judged))
     return [_object(row, row.values[:end] if row.file in with_long_rows else row.values) for row in rows]
