@@ -2,12 +2,15 @@
 
 import re
 import signal
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from detfit.redaction import redact
 
 _OUT_OF_MEMORY = re.compile("can't allocate|out of memory|OutOfMemoryError|bad_alloc|STATUS_ALLOC_FAILED")
 _NO_ROOM = re.compile("failed to map segment|cannot allocate memory|can't start new thread|out of memory", re.I)
+_LEAST_ROOM_BYTES = 2**26
 
 
 class DetfitError(Exception):
@@ -65,10 +68,21 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_short_of_memory(error: BaseException) -> bool:
     """Also where a cap on the address space keeps a library from loading, or a thread from starting."""
-    if is_out_of_memory(error) or _NO_ROOM.search(str(error)):
+    if is_out_of_memory(error) or _NO_ROOM.search(str(error)) or _has_met_address_space_limit():
         return True
     cause = error.__cause__ or error.__context__
     return cause is not None and is_short_of_memory(cause)
+
+
+def _has_met_address_space_limit() -> bool:
+    """At `ulimit -v`, native code fails in all manner of words, such as "could not create a primitive"."""
+    if sys.platform != "linux":
+        return False
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    peak = re.search(r"VmPeak:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return limit != resource.RLIM_INFINITY and peak is not None and 1024 * int(peak[1]) > limit - _LEAST_ROOM_BYTES
 
 
 def first_line(error: BaseException) -> str:

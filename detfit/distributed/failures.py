@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from detfit.distributed.watchdog import Hang
-from detfit.errors import BrokenJobError, DetfitError, StoppedError, UserError, is_short_of_memory
+from detfit.errors import BrokenJobError, DetfitError, StoppedError, UserError, first_line, is_short_of_memory
 
 Claim = Literal["first", "later", "store gone", "store silent"]
 
@@ -29,7 +29,8 @@ def as_failure(error: BaseException, rank: int, phase: str) -> DetfitError:
         return error
     if is_short_of_memory(error):
         return DetfitError(
-            f"Rank {rank} ran out of memory (phase: {phase}). Free some, or lower data.workers or micro_batch_size."
+            f"Rank {rank} ran out of memory (phase: {phase}): {first_line(error).rstrip('.')}. Free some, or lower "
+            "data.workers or micro_batch_size."
         )
     message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error, limit=-_FRAMES_SHOWN)).rstrip()}"
     if isinstance(error, torch.AcceleratorError):

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -105,3 +106,20 @@ def test_a_memory_cap_gives_one_message(tiny, trained, huge, name):
     }[name]
     output = run(300, *command, main=f"{__name__}:under_a_cap", expect=1, seconds=60).output
     assert "memory" in output.lower() and "Traceback" not in output and "damaged" not in output
+
+
+def failing_in_other_words(arguments):
+    def fail(_):
+        with suppress(MemoryError):
+            while True:
+                hoard.append(bytes(2**22))
+        hoard.clear()
+        raise RuntimeError("could not create a primitive")
+
+    hoard, cli._run = [], fail
+    under_a_cap(arguments)
+
+
+def test_any_failure_at_the_cap_is_put_down_to_it():
+    output = run(100, "doctor", main=f"{__name__}:failing_in_other_words", expect=1).output
+    assert output == "error: Memory ran out (could not create a primitive). Free some, or raise this job's limit.\n"
