@@ -16,7 +16,7 @@ from detfit.data.images import MAX_PIXELS
 from detfit.data.inspection import augmented_sheet, class_counts, decode_everything, object_sizes
 from detfit.data.intake import load_dataset
 from detfit.data.scaling import Scaling
-from detfit.data.sides import flipped_labels, warn_of_sided_classes
+from detfit.data.sides import flipped_labels, require_safe_flips
 from detfit.data.sources import refuse_too_many_unreadable
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
@@ -73,7 +73,6 @@ def _check(request: Request, held: ExitStack) -> dict[str, Any]:
     if refusal is not None:
         raise refusal
     config = plan.config if plan else config
-    warn_of_sided_classes(dataset.classes, config.augment)
     samples = augmented_sheet(dataset.with_scaling(Scaling.of(config.data)), config)
     with atomic_write(sheet) as file:
         samples.save(file, "JPEG", quality=90, comment=_SAMPLES_COMMENT)
@@ -99,6 +98,7 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
     plan = plan_run(request, divided, network := describe_network(request.config), on_gpu)
     divided.require_trainable(plan.config.model.masks)
     flipped_labels(divided.classes, plan.config.augment)  # for its errors
+    require_safe_flips(divided.classes, plan.config)
     try_transforms(plan.config, divided, resize_for(plan.config, ModelSpec([], [], 0, network=network)))
     advice = [f"Train it with +experiment={experiment}."] if experiment else []
     return plan, "\n".join(advice + [str(plan)] * bool(plan.choices))

@@ -21,7 +21,7 @@ from detfit.runs.outputs import require_empty, staged
 
 def run(request: Request) -> None:
     config = request.config
-    if config.to is None or config.output is None:
+    if config.to is None or config.output is None or Path(config.output).is_file():
         raise UserError(f"convert needs to={'|'.join(WRITERS)}, and output=DIR, a new or empty folder.")
     output = Path(config.output)
     require_empty(output)

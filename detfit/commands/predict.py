@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from detfit.config.compose import Request
-from detfit.data.contrast import warn_of_other_scaling
+from detfit.data.contrast import require_fitting_scaling
 from detfit.data.scaling import Scaling
 from detfit.distributed import collectives
 from detfit.distributed.external import run_as_rank
@@ -58,7 +58,7 @@ def _plan(request: Request, held: ExitStack) -> PredictJob:
     scaling = Scaling.of(config.data)
     source = find_source(config.source, config.data.exif == "apply", scaling, run_dir and run_dir / PICTURES)
     if isinstance(source, ImageFiles):
-        warn_of_other_scaling(source.count(), lambda position: source.root / source.files[position], scaling)
+        require_fitting_scaling(source.count(), lambda position: source.root / source.files[position], config.data)
     goes_on = run_dir is not None and Journal.is_in(run_dir)
     folder = held.enter_context(output_folder(config.run_dir, "predict", () if goes_on else _OUTPUTS))
     journal = Journal.open(folder, describe(model, source), chunk_size(config))

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from detfit.data import tiffs
 from detfit.data.scaling import AS_VIEWED, Raster, Scaling, range_of_type, to_bytes
-from detfit.errors import first_line
+from detfit.errors import first_line, is_short_of_memory
 from detfit.structures import Size
 
 SUFFIXES = frozenset(
@@ -162,6 +162,8 @@ def _reasons() -> Iterator[None]:
     except Image.UnidentifiedImageError:
         raise UnreadableImageError("it is not an image in a known format") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+        if is_short_of_memory(error):  # the file is sound, and must not be skipped
+            raise MemoryError(first_line(error)) from error
         raise UnreadableImageError(getattr(error, "strerror", None) or first_line(error)) from error
 
 

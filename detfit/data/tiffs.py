@@ -30,6 +30,8 @@ def tiff_raster(path: Path) -> Raster | None:
             # Thumbnails, overviews and masks differ in shape or type.
             pages = [n for n, page in enumerate(file.pages) if (page.shape, page.dtype) == (first.shape, first.dtype)]
             orientation = first.tags.valueof(_ORIENTATION, 1)
+    except MemoryError:
+        raise
     except Exception:  # damage raises many kinds
         return None
     height, width, samples, deep = first.imagelength, first.imagewidth, first.samplesperpixel, first.dtype != np.uint8

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from detfit.data.formats.draft import DraftRle
-from detfit.errors import UserError, first_line
+from detfit.errors import UserError, first_line, is_short_of_memory
 from detfit.run_lengths import bounds_of, window_of
 from detfit.structures import Size
 
@@ -37,6 +37,8 @@ class Mask:
                 edges, values = _runs(image)
                 return cls((image.height, image.width), edges, values, _palette(image) if image.mode == "P" else None)
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            if is_short_of_memory(error):
+                raise MemoryError(first_line(error)) from error
             raise UserError(f"Cannot read the mask {path}: {first_line(error)}. Save it again as PNG.") from None
 
     @property

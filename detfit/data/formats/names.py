@@ -67,8 +67,9 @@ def without_credentials(name: str) -> str:
         return name
     try:
         url = urlsplit(name.strip())
-    except ValueError:  # brackets that hold no IPv6 address
-        return name.partition("?")[0].rpartition("@")[2]
+        _ = url.port
+    except ValueError:  # a password with a bracket, a slash or the like, which should have been escaped
+        return name.rpartition("@")[2].partition("?")[0]
     names_image = is_image(url.path)
     if not (url.netloc or names_image or "=" in url.query):
         return name  # a file with a question mark in its name

@@ -10,14 +10,15 @@ from detfit.data.images import UnreadableImageError, decode, has_orientation, re
 from detfit.data.problems import Problems
 from detfit.data.scaling import Scaling
 from detfit.data.writers.records import LabelledImage
+from detfit.storage import with_ending
 
-_RENAMED = "images share a name with another, and their copies were renamed"
+_RENAMED = "images share a name with another or have a very long one, and their copies were renamed"
 _REDRAWN = "images are turned or scaled against their labels, and were saved anew as they were labelled"
 _RARE = "images are in a format that other tools pass over, and were saved anew as PNG"
 _RARE_SUFFIXES = (".gif", ".ppm", ".pgm")
 _UNREADABLE = "images cannot be read, and were left out"
 _JPEG_QUALITY = 95
-_LONGEST_STEM = 200
+_LONGEST_ENDING = ".json"
 
 
 def copy_images(
@@ -42,9 +43,14 @@ def copy_images(
 def _free_stem(file: str, taken: set[str]) -> str:
     """Stems have to differ, since they name the label files, and by more than case, which some systems ignore."""
     path = PurePosixPath(file)
-    with_folders = "_".join([*path_parts(str(path.parent)), path.stem])[-_LONGEST_STEM:]
-    stems = chain([path.stem, with_folders], (f"{with_folders}_{number}" for number in count(2)))
+    with_folders = "_".join([*path_parts(str(path.parent)), path.stem])
+    stems = map(_shortened, chain([path.stem, with_folders], (f"{with_folders}_{number}" for number in count(2))))
     return next(stem for stem in stems if folded(stem) not in taken)
+
+
+def _shortened(stem: str) -> str:
+    """With room for the ending of the image and of its labels."""
+    return with_ending(Path(stem), _LONGEST_ENDING).name.removesuffix(_LONGEST_ENDING)
 
 
 def _copy(image: LabelledImage, folder: Path, stem: str, apply_exif: bool, scaling: Scaling, changes: Problems) -> str:
