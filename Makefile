@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-fast test-lowest lint
+.PHONY: demo test test-all test-fast test-lowest test-strategy lint
 
 demo: .venv/.installed-onnx
 	$(BIN)/python -m detfit train +experiment=coco_seg
@@ -32,6 +32,17 @@ test-lowest:
 	.venv-lowest/bin/python -m pytest -n 2 tests/data tests/released tests/runs tests/guarantees tests/config tests/evaluation
 	.venv-lowest/bin/pip install $$($(PYTHON) tools/lowest_versions.py transformers mlflow wandb)
 	.venv-lowest/bin/python -m pytest -n 2 tests/models tests/commands
+
+# SafeDDP alone, beside the oldest torch that it supports and each minor version of both Lightning packages.
+test-strategy:
+	$(PYTHON) -m venv .venv-strategy
+	.venv-strategy/bin/pip install torch==2.1.2 torchvision==0.16.2 torchmetrics==1.1.2 'numpy<2' 'setuptools<70' \
+		pycocotools ./strategy
+	set -e; for version in 2.2 2.3 2.4 2.5; do \
+		.venv-strategy/bin/pip install "lightning==$$version.*" "pytorch-lightning==$$version.*" torch==2.1.2; \
+		LIGHTNING=lightning .venv-strategy/bin/python tools/compare_ddp.py; \
+		LIGHTNING=pytorch_lightning .venv-strategy/bin/python tools/compare_ddp.py; \
+	done
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+WAITING, FINISHED = "waiting for other ranks", "finished"  # two phases that the watchdog knows
+
 
 class Activity:
     def __init__(self, shared: Any = None) -> None:

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from detfit.distributed.activity import Activity
+from detfit.distributed.activity import WAITING, Activity
 from detfit.distributed.network import GLOO_INTERFACE
 from detfit.errors import DetfitError, first_line
 
 T = TypeVar("T")
 
+_SMALL_BYTES, _NOTE_BYTES = 4096, 128
 # The watchdog decides what a hang is. A shorter limit here would also end work that is only slow.
-_SMALL_BYTES = 4096
 NO_TIMEOUT = timedelta(days=20)
 
 _activity = Activity()  # like torch's default group, one for the process
@@ -48,7 +48,7 @@ def count_in(activity: Activity) -> None:
 
 
 @contextmanager
-def counted(phase: str = "waiting for other ranks") -> Iterator[None]:
+def counted(phase: str = WAITING) -> Iterator[None]:
     """Tell the watchdog of a collective. Include the host read after it: NCCL returns at once and blocks only there."""
     _activity.collectives += 1
     with _activity.during(phase):
@@ -81,13 +81,13 @@ def sum_and_read(values: Tensor) -> list[float]:
 
 def start_counting(flags: Sequence[bool]) -> Callable[[], list[int]]:
     """Returns a function that waits for the number of ranks that raised each flag. No GPU is waited for."""
-    counts = torch.tensor(flags, dtype=torch.int32)
+    counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
     with counted():
         work = dist.all_reduce(counts, group=_cpu_group(dist.group.WORLD), async_op=True) if ranks() > 1 else None
 
     def result() -> list[int]:
         if work is not None:
-            with _activity.during("waiting for other ranks"):
+            with _activity.during(WAITING):
                 work.wait()
         return counts.tolist()
 
@@ -103,7 +103,7 @@ def all_gather(value: T) -> list[T]:
     if ranks() == 1:
         return [value]
     data = pickle.dumps(value)
-    own = torch.frombuffer(bytearray(data * (len(data) <= _SMALL_BYTES)).ljust(_SMALL_BYTES, b"\0"), dtype=torch.uint8)
+    own = _padded(data if len(data) <= _SMALL_BYTES else b"", _SMALL_BYTES)
     values: list[Any] = [torch.empty_like(own) for _ in range(ranks())]
     with counted():
         dist.all_gather(values, own, group=_cpu_group(dist.group.WORLD))
@@ -111,6 +111,35 @@ def all_gather(value: T) -> list[T]:
             return [pickle.loads(part.numpy().tobytes()) for part in values]
         dist.all_gather_object(values, value, group=_cpu_group(dist.group.WORLD))
     return values
+
+
+def second_group(timeout: timedelta) -> dist.ProcessGroup:
+    """Of all ranks. Its collectives are paired among themselves, and not with those of the default group."""
+    with counted():
+        return _second_group(dist.group.WORLD, timeout)
+
+
+def connect_notes() -> None:
+    """Call before `post_note`, which ranks may reach at different points."""
+    _notes_group(dist.group.WORLD)
+
+
+def post_note(note: T) -> Callable[[], list[T]]:
+    """Starts to gather a few numbers from each rank. Returns a function that waits for them.
+
+    Notes have a group of their own, without a timeout. A rank's nth note meets the others' nth, whatever collectives
+    lie in between.
+    """
+    own = _padded(pickle.dumps(note), _NOTE_BYTES)
+    notes = [torch.empty_like(own) for _ in range(ranks())]
+    with counted():
+        work = dist.all_gather(notes, own, group=_notes_group(dist.group.WORLD), async_op=True)
+
+    def result() -> list[T]:
+        work.wait()
+        return [pickle.loads(part.numpy().tobytes()) for part in notes]
+
+    return result
 
 
 def gather(value: T) -> list[T]:
@@ -133,6 +162,21 @@ def broadcast_in_place(tensors: Sequence[Tensor]) -> None:
     with counted():
         for tensor in tensors:
             dist.broadcast(tensor, src=0)
+
+
+def _padded(data: bytes, size: int) -> Tensor:
+    return torch.frombuffer(bytearray(data).ljust(size, b"\0"), dtype=torch.uint8)
+
+
+@cache
+def _second_group(_world: Any, timeout: timedelta) -> Any:
+    return dist.new_group(timeout=timeout)
+
+
+@cache
+def _notes_group(_world: Any) -> Any:
+    with _connecting_gloo():
+        return dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
 
 
 @cache

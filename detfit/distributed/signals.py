@@ -16,7 +16,8 @@ _shielded: set[int] = set()
 
 def stop_signals() -> list[signal.Signals]:
     is_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *[signal.SIGHUP] * (not is_nohup)]
+    always = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+    return always if is_nohup else [*always, signal.SIGHUP]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Self
 import msgspec
 import torch.distributed as dist
 
-from detfit.distributed.activity import Activity
+from detfit.distributed.activity import FINISHED, WAITING, Activity
 from detfit.distributed.heartbeat import INTERVAL_SECONDS, Heartbeat, HeartbeatSource
 
 _START_UP_SECONDS = 120  # for a rank's first heartbeat, which follows its imports
@@ -65,6 +65,13 @@ def diagnose(statuses: Sequence[RankStatus], limit: float) -> Hang | None:
     return _hang(statuses, behind, "is stuck")
 
 
+def is_anyone_waiting(statuses: Sequence[RankStatus]) -> bool:
+    """Whether a rank that has work left is held up by another."""
+    phases, behind = [status.beat and status.beat.phase for status in statuses], _behind(statuses)
+    is_ahead = any(rank not in behind and phase != FINISHED for rank, phase in enumerate(phases))
+    return is_ahead or all(phase == WAITING for phase in phases)
+
+
 def _behind(statuses: Sequence[RankStatus]) -> list[int]:
     """Of the ranks that have started, those that have entered the fewest collectives."""
     counts = {rank: status.beat.collectives for rank, status in enumerate(statuses) if status.beat}
@@ -101,7 +108,9 @@ class Watchdog:
         rank: int | None = None,
         activity: Activity | None = None,
         setting: str = "guards.hang_seconds",
+        waits_only: bool = False,
     ) -> None:
+        self._waits_only = waits_only  # as with torch's timeout, time counts only while one rank waits for another
         self.setting = setting  # what the user knows `limit` as
         self.limit, self._store, self._on_hang, self._rank, self._activity = limit, store, on_hang, rank, activity
         self._beats: list[Heartbeat | None] = [None] * (0 if on_hang is None else 1 if rank else ranks)
@@ -123,7 +132,7 @@ class Watchdog:
     def _exchange(self) -> None:
         keys = ["signal", "hang", *(f"beat/{rank}" for rank in range(len(self._beats)))]
         activity, source = self._activity, self._activity and HeartbeatSource(self._activity)
-        with suppress(dist.DistError):  # the store is gone, which the other thread notices
+        with suppress(RuntimeError):  # the store is gone, which the other thread notices
             for key in keys:
                 self._store.compare_set(key, "", "null")  # so that reading never waits for a rank
             while not self._done.is_set():
@@ -145,8 +154,10 @@ class Watchdog:
             # A long gap means that this process was suspended too, as by Ctrl-Z, and does not count.
             seconds, last = min(time.monotonic() - last, _LONGEST_TICK_SECONDS), time.monotonic()
             observe(statuses, self._beats, seconds)
-            if self._rank:  # seen alone, rank 0 looks stalled whenever it waits for another
-                statuses[0].stalled_seconds = 0.0
+            # Seen alone, from another rank, rank 0 looks stalled whenever it waits.
+            if self._rank or (self._waits_only and not is_anyone_waiting(statuses)):
+                for status in statuses:
+                    status.stalled_seconds = 0.0
             if not self._hang and (hang := diagnose(statuses, self.limit)):
                 if last - self._last_exchange > self.limit / 2:
                     hang = _hang(statuses, [0], "is silent, or its node is: its store does not answer")

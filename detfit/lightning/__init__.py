@@ -1,12 +1,22 @@
-"""The guarantees as stock Lightning parts, for any LightningModule. Importing this registers `strategy="safe_ddp"`."""
+"""detfit's plugins for code that imports `lightning`. Importing this registers `strategy="safe_ddp"`."""
 
-from lightning.pytorch.strategies import StrategyRegistry
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 
-from detfit.lightning.coco_ap import CocoAP
-from detfit.lightning.loader import GlobalBatchLoader
-from detfit.lightning.memory import MemoryGuard
-from detfit.lightning.strategy import SafeDDP
+from detfit.plugins.coco_ap import CocoAP
+from detfit.plugins.loader import GlobalBatchLoader
+from detfit.plugins.memory_guard import MemoryGuardMixin
+from detfit.plugins.strategy import SafeDDPMixin
 
 __all__ = ["CocoAP", "GlobalBatchLoader", "MemoryGuard", "SafeDDP"]
+
+
+class SafeDDP(SafeDDPMixin, DDPStrategy):
+    __doc__ = SafeDDPMixin.__doc__
+
+
+class MemoryGuard(MemoryGuardMixin, Callback):
+    __doc__ = MemoryGuardMixin.__doc__
+
 
 SafeDDP.register_strategies(StrategyRegistry)

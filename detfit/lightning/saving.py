@@ -1,11 +1,9 @@
 """Writing checkpoints so that a kill or a full disk never costs the one before."""
 
-import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from detfit.storage import atomic_write, cannot_write
@@ -28,10 +26,3 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     def write(self, checkpoint: dict[str, Any], file: BinaryIO) -> None:
         torch.save(checkpoint, file)
-
-
-def save_last(trainer: Trainer) -> str:
-    """Save beside the other checkpoints, and say how to go on. All ranks call this."""
-    folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-    trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))  # noqa: PTH118 (it may be a URL)
-    return f"Saved at step {trainer.global_step}. Go on with ckpt_path={path!r}."

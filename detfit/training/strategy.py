@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 from detfit.distributed import collectives
 from detfit.distributed.rank import RankContext
-from detfit.lightning.counting import CountingDDP
 from detfit.models.pretrained import read_tensor_file
+from detfit.plugins.counting import CountingMixin
 from detfit.runs.checkpoints import WeightsOnlyCheckpointIO
 from detfit.training.tracking.disk import RunDisk
 
 
-class ConnectedDDP(CountingDDP):
+class ConnectedDDP(CountingMixin, DDPStrategy):
     def __init__(self, context: RankContext, disk: RunDisk) -> None:
         # No buffer changes in training, and the broadcast would hang a validation whose shards are uneven.
         options = inspect.signature(DistributedDataParallel).parameters

@@ -1,5 +1,7 @@
 import os
+import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +13,7 @@ from detfit.lightning import CocoAP
 from tests.lightning.ranks import on_ranks
 
 # torchmetrics rounds its own to float32, which moves a recall of exactly 0.1 below that threshold.
-THRESHOLDS = {"iou_thresholds": [0.5 + n / 20 for n in range(10)], "rec_thresholds": [n / 100 for n in range(101)]}
+THRESHOLDS = {"iou_thresholds": np.linspace(0.5, 0.95, 10).tolist(), "rec_thresholds": np.linspace(0, 1, 101).tolist()}
 
 
 def images(count=12):
@@ -84,7 +86,7 @@ def test_it_gives_the_values_of_pycocotools():
     truth.createIndex()
     oracle = COCOeval(truth, truth.loadRes(rows(preds)), "bbox")
     oracle.evaluate(), oracle.accumulate(), oracle.summarize()
-    assert [float(value) for value in list(CocoAP()(preds, target).values())[:12]] == pytest.approx(
+    assert [float(value) for value in list(CocoAP(**THRESHOLDS)(preds, target).values())[:12]] == pytest.approx(
         oracle.stats, abs=1e-6
     )
 
@@ -115,14 +117,27 @@ def test_no_data_probabilities_for_masks_and_a_small_state():
     expected = CocoAP(iou_type="segm")(preds, target)
     metric.update([item | {"masks": 0.1 + 0.8 * item["masks"][:, None]} for item in preds], target)
     torch.testing.assert_close(metric.double().compute(), expected)
-    assert sum(image.numel() for image in metric.images) < 40_000  # one dense mask
+    assert len(pickle.dumps(metric.detection_mask)) < 40_000  # one dense mask
+
+
+def test_false_masks_on_an_image_without_objects_count_and_so_do_more_than_100_detections():
+    (_, true), metric = images(2), CocoAP(iou_type="segm", max_detection_thresholds=[1, 10, 300])
+    perfect = true[1] | {"scores": torch.tensor([0.5]), "iscrowd": torch.tensor([0])}
+    assert len(true[0]["labels"]) == 0
+    assert float(metric([perfect | {"scores": torch.ones(1)}, perfect], [true[0], perfect])["map"]) == 0.5
+
+
+@pytest.mark.filterwarnings("error")
+def test_compute_prints_nothing(capfd):
+    CocoAP(class_metrics=True, max_detection_thresholds=[1, 10, 300])(*images())
+    assert capfd.readouterr() == ("", "")
 
 
 def test_mistakes_are_named():
     preds, target = images()
-    with pytest.raises(ValueError, match="has no 'scores'"):
+    with pytest.raises(ValueError, match="to contain the `scores` key"):
         CocoAP().update(target, target)
-    with pytest.raises(ValueError, match="Give one of each per object"):
+    with pytest.raises(ValueError, match="have a different length"):
         CocoAP().update([preds[1] | {"scores": torch.ones(9)}], target[:1])
-    with pytest.raises(ValueError, match="iou_type is bbox, segm"):
+    with pytest.raises(ValueError, match="Expected argument `iou_type`"):
         CocoAP(iou_type="mask")

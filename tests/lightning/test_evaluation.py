@@ -73,43 +73,64 @@ LOADERS = {
 }
 
 
+def unpadded():
+    """`Scores` gathers, which by default keeps the padding."""
+    return SafeDDP(30, pad_evaluation=False)
+
+
 def evaluate_all():
     results = {}
     trainer(SafeDDP()).validate(Scores(), DataLoader(HITS), verbose=False)  # a sampler needs the process group
     for name, loader in LOADERS.items():
-        (fitted := trainer(SafeDDP(30), max_epochs=2)).fit(Scores(), GlobalBatchLoader(torch.rand(7), 3), loader())
+        (fitted := trainer(unpadded(), max_epochs=2)).fit(Scores(), GlobalBatchLoader(torch.rand(7), 3), loader())
         results[name] = {"fit": {key: float(value) for key, value in fitted.callback_metrics.items()}}
         results[name] |= {
             stage: getattr(fitted, stage)(Scores(), loader(), verbose=False)[0] for stage in ("validate", "test")
         }
         results[name]["predict"] = [float(hit) for batch in fitted.predict(Scores(), loader()) for hit in batch]
-    (both := trainer(SafeDDP(30))).validate(Scores(), [DataLoader(HITS[:1]), DataLoader(HITS)], verbose=False)
+    (both := trainer(unpadded())).validate(Scores(), [DataLoader(HITS[:1]), DataLoader(HITS)], verbose=False)
     trainer(SafeDDP(30), callbacks=[indices := Indices("epoch")]).predict(Scores(), DataLoader(HITS[:2]))
-    (part := trainer(SafeDDP(30), limit_val_batches=0.5)).validate(Scores(), DataLoader(HITS), verbose=False)
+    (part := trainer(unpadded(), limit_val_batches=0.5)).validate(Scores(), DataLoader(HITS), verbose=False)
     results["a fraction"] = float(part.callback_metrics["samples"])
+    (padded := trainer(SafeDDP(30))).validate(Scores(), GlobalBatchLoader(HITS, 3), verbose=False)
+    results["padded"] = float(padded.callback_metrics["samples"])
     seconds = 0 if part.global_rank else 600  # as if rank 0's clock were late
-    timed = trainer(SafeDDP(30), max_epochs=1, val_check_interval={"seconds": seconds}, num_sanity_val_steps=0)
+    timed = trainer(unpadded(), max_epochs=1, val_check_interval={"seconds": seconds}, num_sanity_val_steps=0)
     timed.fit(Scores(), GlobalBatchLoader(torch.rand(7), 3), DataLoader(HITS))
     results["timed"] = float(timed.callback_metrics["samples"])
     return results | {"two loaders": dict(both.callback_metrics), "indices": indices.seen}
 
 
 @pytest.fixture(scope="module")
-def evaluated():
-    return on_ranks(3, evaluate_all)[0]
+def evaluated_with_output():
+    return on_ranks(3, evaluate_all)
+
+
+@pytest.fixture
+def evaluated(evaluated_with_output):
+    return evaluated_with_output[0]
+
+
+def test_a_module_that_gathers_keeps_the_padding_and_is_told(evaluated_with_output):
+    results, output = evaluated_with_output
+    assert [rank["padded"] for rank in results] == [6] * 3
+    assert "count twice, as under stock DDP, because the validation hooks call all_gather" in output
+    assert "recommended to use `Trainer(devices=1" not in output
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_every_sample_counts_once_on_every_rank(evaluated, name):
     count = 2 if "none" in name else 5
-    expected = {"accuracy": 1 / count, "samples": count, "mean": 1 / count, "auroc": 1, "recall": 1 / count}
-    expected["gathered"] = 1 / count
+    expected = {"accuracy": 1 / count, "samples": count, "mean": 1 / count, "auroc": 1}
+    if "none" not in name:  # or the module's own list has the sample that stands in
+        expected |= {"gathered": 1 / count, "recall": 1 / count}
     for rank in evaluated:
         for stage in ("fit", "validate", "test"):
             assert {key: rank[name][stage][key] for key in expected} == pytest.approx(expected), stage
             assert "local" in rank[name][stage]
         assert rank[name]["fit"]["trained"] == 7, "an idle rank's batch must not count"
-    assert [hit for rank in evaluated for hit in rank[name]["predict"]] == HITS[:count].tolist()
+    if name != "own sampler":  # which pads predictions, as under stock DDP
+        assert [rank[name]["predict"] for rank in evaluated] == [HITS[:count][n::3].tolist() for n in range(3)]
 
 
 def test_several_loaders_and_a_prediction_writers_indices(evaluated):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from detfit.lightning import GlobalBatchLoader, SafeDDP
+from detfit.plugins.user_code import communicates_in_training
 from tests.lightning.ranks import on_ranks, trainer
 
 DATA = torch.linspace(0, 1, 11)[:, None]  # in steps of 5, 5 and 1, so shares are uneven and empty
@@ -146,8 +147,37 @@ def test_unused_frozen_and_unfrozen_parameters_are_named_once(on_three):
     assert said["BaseFinetuning"].count("trained from now on: backbone.weight, backbone.bias.") == 1
 
 
-def test_settings_that_work_against_it_are_refused():
-    with pytest.raises(Exception, match="Remove find_unused_parameters=True"):
-        SafeDDP(find_unused_parameters=True)
+def test_invalid_settings_are_refused():
     with pytest.raises(Exception, match="hang_seconds=0 is not valid"):
         SafeDDP(0)
+    with pytest.raises(Exception, match="checksum_every_steps=-1 is not valid"):
+        SafeDDP(checksum_every_steps=-1)
+
+
+class Drifts(Plain):
+    def train_dataloader(self):
+        return GlobalBatchLoader(torch.rand(500, 1), 2)
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == 150 and self.global_rank == 1:
+            self.head.bias.data += 1e-3
+
+
+def fit_drifting():
+    trainer(SafeDDP(checksum_every_steps=0), max_epochs=1).fit(unchecked := Drifts())
+    with pytest.raises(Exception, match="drifted apart") as caught:
+        trainer(SafeDDP(), max_epochs=1).fit(Drifts())
+    return unchecked.global_step, str(caught.value)
+
+
+def test_weights_that_drift_apart_are_named_on_every_rank():
+    for steps, message in on_ranks(2, fit_drifting)[0]:
+        assert steps == 250 and "by step 200: the ranks [0], [1] differ in head.bias." in message
+
+
+def test_a_model_that_communicates_is_known_before_it_runs():
+    """On a GPU, only such a model gets a second process group."""
+    synced, hooked = Plain(), Plain()
+    synced.norm = nn.SyncBatchNorm(1)
+    hooked.head.register_full_backward_hook(lambda _, gradients, __: torch.distributed.all_reduce(gradients[0]))
+    assert [communicates_in_training(module) for module in (Plain(), synced, hooked)] == [False, True, True]

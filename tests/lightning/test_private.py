@@ -5,7 +5,7 @@ Those that `SafeDDP` relies on are patched by name, so the other tests here fail
 
 import inspect
 import signal
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
@@ -70,7 +70,7 @@ def test_the_broadcast_before_each_step_is_still_the_one_that_is_switched_off():
 @pytest.mark.parametrize(
     ("make", "side_streams"),
     [
-        (lambda: DDPStrategy(gradient_as_bucket_view=True), 1),  # once this is 0, `private.wrap` can go
+        (lambda: DDPStrategy(gradient_as_bucket_view=True), 1),  # once this is 0, `on_current_stream` can go
         (lambda: SafeDDP(gradient_as_bucket_view=True), 0),
         (lambda: ConnectedDDP(RankContext(Topology(1, 1, 1, (3,)), 0, 0, 0), Mock()), 0),
     ],
@@ -79,10 +79,10 @@ def test_ddp_is_built_on_the_current_stream_with_its_options_and_hooks(monkeypat
     strategy, module = make(), Counter()
     monkeypatch.setattr(type(strategy), "root_device", torch.device("cuda", 3))
     monkeypatch.setattr(DistributedDataParallel, "__init__", build := Mock(return_value=None))
-    monkeypatch.setattr("torch.cuda.Stream", stream := Mock(return_value=None))
+    monkeypatch.setattr("torch.cuda.Stream", Mock())
+    monkeypatch.setattr("torch.cuda.stream", stream := MagicMock())
     monkeypatch.setattr("lightning.pytorch.strategies.ddp._register_ddp_comm_hook", register := Mock())
     strategy.connect(module)
-    strategy._parameter_use = Mock()
     strategy.configure_ddp()
     assert (stream.call_count, register.call_count) == (side_streams, 1)
     assert build.call_args.kwargs["device_ids"] == [3] and build.call_args.kwargs["gradient_as_bucket_view"]

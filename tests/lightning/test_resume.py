@@ -95,14 +95,17 @@ def test_three_ranks_to_one(tmp_path):
     torch.testing.assert_close(weights, fit("auto")[1].state_dict(), rtol=0, atol=1e-5)
 
 
-def test_a_stock_checkpoint_goes_on_from_its_next_epoch_and_the_run_says_what_changes(tmp_path):
+def test_a_checkpoint_without_a_position_goes_on_from_its_next_epoch(tmp_path):
     save_every_step(tmp_path, loader=DataLoader)
-    paths = [tmp_path / f"step={step}.ckpt" for step in (2, 4, 6)]
-    (results, _), output = on_ranks(2, resume_all, paths, {"loader": DataLoader})
+    (results, _), output = on_ranks(2, resume_all, [tmp_path / f"step={step}.ckpt" for step in (2, 4, 6)], {})
     assert [steps[0] for _, steps, _ in results] == [(1, 0, 2), (1, 0, 4), (2, 0, 6)]
-    assert "It does not show its number of ranks" in output
-    assert "had 4 batches on each rank and now has 2, so the batch of a step, over all ranks, is 2 times" in output
-    assert "The last epoch ends at step 8, not 12." in output and "a schedule that counts steps" in output
+    assert "has no GlobalBatchLoader's position, so the run goes on from the start of epoch 2" in output
+
+
+def test_a_plain_loader_on_another_rank_count_is_told_what_changes(tmp_path):
+    save_every_step(tmp_path, loader=DataLoader)
+    _, output = on_ranks(2, resume_all, [tmp_path / "step=4.ckpt"], {"loader": DataLoader})
+    assert "had 4 batches on each rank and now has 2" in output and "a schedule that counts steps" in output
 
 
 def epochs(loader):

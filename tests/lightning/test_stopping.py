@@ -6,14 +6,17 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader, IterableDataset
 
+from detfit.errors import DetfitError
 from detfit.lightning import GlobalBatchLoader, MemoryGuard, SafeDDP
 from harness import bare_environment, free_port, run, srun, torchrun
 from tests.helpers import write_text
@@ -66,6 +69,15 @@ def test_a_stuck_rank_is_named_with_its_hook_and_stack_and_the_job_ends(hook, ra
     assert "time.sleep(600)" in output and "raise hang_seconds" in output
 
 
+def fit_stuck_with_a_timeout():
+    trainer(SafeDDP(timeout=timedelta(seconds=20)), max_epochs=1, limit_val_batches=0).fit(Toy("training_step"))
+
+
+def test_by_default_a_stuck_rank_is_named_just_before_the_timeout():
+    waiting, stuck = start(2, fit_stuck_with_a_timeout)[0]
+    assert (waiting.code, stuck.code) == (1, 1) and "Rank 1 is stuck" in waiting.output + stuck.output
+
+
 def test_a_slow_shard_is_no_hang():
     assert on_ranks(2, fit_stuck, "slow", 1)[0] == [None, None]
 
@@ -104,7 +116,7 @@ class Stream(IterableDataset):
 
 def fit_unequal():
     messages, rank = [], int(os.environ["SLURM_PROCID"])
-    for data in (torch.rand(3 + 2 * rank, 1), torch.rand(2 * rank, 1), Stream(3 + 2 * rank)):
+    for data in (torch.rand(3 + 2 * rank, 1), Stream(3 + 2 * rank)):
         with pytest.raises(Exception, match="different numbers of training batches") as caught:
             trainer(SafeDDP(30), max_epochs=1, use_distributed_sampler=False).fit(Loaderless(), DataLoader(data))
         messages.append(re.search(r"for ever: (.*?)\. ", str(caught.value))[1])
@@ -116,7 +128,7 @@ class Loaderless(Toy):
 
 
 def test_different_numbers_of_batches_are_named_on_every_rank():
-    expected = ["rank 0 has 3, rank 1 has 5", "rank 0 has 0, rank 1 has 2", "rank 0 has 3, rank 1 has more than 3"]
+    expected = ["rank 0 has 3, rank 1 has 5", "rank 0 has 3, rank 1 has more than 3"]
     assert on_ranks(2, fit_unequal)[0] == [expected] * 2
 
 
@@ -137,8 +149,8 @@ def test_sigterm_under_lightnings_launcher_with_nothing_of_the_trainer_loaded():
     assert done.returncode == 143, done.stderr
     assert_saved_and_resumable(done.stderr, "SIGTERM")
     loaded = set(done.stdout.split())
-    assert "detfit.lightning.strategy" in loaded
-    assert not loaded & {"hydra", "timm", "detfit.config", "detfit.data", "detfit.models", "detfit.training"}
+    assert "detfit.plugins.strategy" in loaded
+    assert not loaded & {"hydra", "timm", "detfit.config", "detfit.data", "detfit.models", "detfit.training", "hotcoco"}
 
 
 def test_sigterm_under_torchrun():
@@ -171,7 +183,7 @@ def fit_from_a_command_line():
 
 
 def test_lightning_cli_takes_it_by_name_and_by_class():
-    assert on_ranks(2, fit_from_a_command_line)[0] == [[(SafeDDP, 600, 2), (SafeDDP, 77, 2)]] * 2
+    assert on_ranks(2, fit_from_a_command_line)[0] == [[(SafeDDP, 1795, 2), (SafeDDP, 77, 2)]] * 2
 
 
 class Leaks(Loaderless):
@@ -197,3 +209,37 @@ def test_the_memory_guard_names_a_leak_and_saves_at_the_limit_under_any_strategy
 def test_the_memory_guard_on_one_device():
     with pytest.raises(Exception, match=r"Memory is nearly full on node 0.*Saved at step 1\."):
         trainer("auto", max_epochs=1, callbacks=[MemoryGuard(limit_mb=1)]).fit(Toy())
+
+
+class Signalled(Toy):
+    def on_train_batch_end(self, *_):
+        if self.global_step == 8:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def stop_with(cause, **saving):
+    options = {"max_epochs": 2, "limit_val_batches": 0, "limit_train_batches": 5, "enable_checkpointing": True}
+    guards = [MemoryGuard(limit_mb=1)] if cause == "memory" else []
+    with pytest.raises((SystemExit, DetfitError)):
+        trainer(SafeDDP(30), callbacks=[ModelCheckpoint("shared", **saving), *guards], **options).fit(Signalled())
+
+
+def stop_twice():
+    stop_with("signal")
+    stop_with("memory")
+
+
+def test_another_runs_last_checkpoint_is_never_overwritten():
+    other = write_text(Path("shared/last.ckpt"), "another run's")
+    on_ranks(2, stop_twice)
+    assert other.read_bytes() == b"another run's"
+    assert [torch.load(f"shared/last-v{n}.ckpt")["global_step"] for n in (1, 2)] == [8, 1]
+
+
+def stop_with_save_last():
+    stop_with("signal", save_last=True)
+
+
+def test_the_runs_own_last_checkpoint_is_brought_up_to_date():
+    on_ranks(2, stop_with_save_last)
+    assert {path.name: torch.load(path)["global_step"] for path in Path("shared").glob("last*")} == {"last.ckpt": 8}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from detfit.data.batches import RankBatch
+from detfit.distributed.memory import MemoryMonitor
 from detfit.errors import BrokenJobError
-from detfit.lightning.memory import MemoryMonitor
 from detfit.messages import logger
 from detfit.training.guards import Guard, Verdict
 from detfit.training.step import StepResult

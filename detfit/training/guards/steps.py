@@ -1,15 +1,14 @@
 """Guards against steps that are not finite, images that cannot be read, and ranks that drift apart."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from detfit.data.batches import RankBatch
 from detfit.data.index import Split
 from detfit.data.sources import refuse_too_many_unreadable
 from detfit.distributed import collectives
+from detfit.distributed.drift import find_drift
 from detfit.errors import DetfitError, UserError
 from detfit.messages import listing, logger
 from detfit.runs.state import RunState
@@ -78,7 +77,7 @@ class UnreadableGuard(Guard):
 
 @dataclass
 class DriftGuard(Guard):
-    """DDP assumes that the ranks hold the same weights, and never checks. This compares checksums."""
+    """Ends a run whose ranks no longer hold the same weights."""
 
     every_steps: int
     last_step: int
@@ -87,15 +86,5 @@ class DriftGuard(Guard):
     def check(self, result: StepResult) -> Verdict | None:
         if result.step % self.every_steps and result.step != self.last_step:
             return None
-        named = dict(self.model.named_parameters())
-        # Integer sums of the bits have no rounding, and see any changed value.
-        sums = torch.stack([p.detach().float().view(torch.int32).sum() for p in named.values()]).tolist()
-        by_rank, groups = collectives.all_gather(sums), defaultdict(list)
-        for rank, values in enumerate(by_rank):
-            groups[tuple(values)].append(rank)
-        apart = [name for name, *values in zip(named, *by_rank, strict=True) if len(set(values)) > 1]
-        message = (
-            f"The weights have drifted apart by step {result.step}: the ranks {listing(groups.values())} differ in "
-            f"{listing(apart)}. Look for a model or callback that changes weights itself."
-        )
-        return Verdict(DetfitError(message), save=False) if apart else None
+        error = find_drift(dict(self.model.named_parameters()), result.step)
+        return Verdict(error, save=False) if error else None

@@ -6,18 +6,20 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from detfit.distributed import collectives
 from detfit.errors import UserError
-from detfit.structures import even_share
 
 _ORDER, _SAMPLE = 0, 1  # independent streams of random numbers
+
+Padding = Literal["even", "if empty", "none"]
+"""Which shards of an evaluation get a repeated sample: all short ones, empty ones (with no weight), or none."""
 
 
 class GlobalBatchLoader:
@@ -67,6 +69,7 @@ class GlobalBatchLoader:
         self._epoch = self._first_step = 0
         self._position = (0, 0)
         self._evaluates = False
+        self.padding: Padding = "even"
 
     @property
     def sampler(self) -> Self:
@@ -78,10 +81,10 @@ class GlobalBatchLoader:
             self._epoch, self._first_step = epoch, 0
         self._position = epoch, self._first_step
 
-    def for_evaluation(self) -> Self:
-        """The same data with no sample twice. A rank gets one stretch of it, in batches of its share's size."""
+    def for_evaluation(self, padding: Padding) -> Self:
+        """The same data, dealt as `DistributedSampler` deals it, in batches of a share's size."""
         view = copy.copy(self)
-        view._evaluates = True
+        view._evaluates, view.padding = True, padding
         return view
 
     def __len__(self) -> int:
@@ -131,12 +134,15 @@ class GlobalBatchLoader:
         seeds = np.random.default_rng([self.seed, _SAMPLE, epoch]).integers(2**32, size=sum(map(len, steps)))
         if self._evaluates:
             order, size = [i for step in steps for i in step], math.ceil(max(map(len, steps), default=1) / ranks)
-            own_places = even_share(len(order), rank, ranks)
-            stretches = [own_places[start : start + size] for start in range(0, len(own_places), size)]
-            return [([(order[p], int(seeds[p])) for p in places], len(places), 1.0) for places in stretches]
+            total = ranks * math.ceil(len(order) / ranks) if self.padding == "even" else len(order)
+            shard = [(order[p % len(order)], int(seeds[p % len(order)])) for p in range(rank, total, ranks)]
+            if order and not shard and self.padding == "if empty":
+                return [([(order[0], int(seeds[0]))], 0, 1.0)]
+            batches = [shard[start : start + size] for start in range(0, len(shard), size)]
+            return [(batch, len(batch), 1.0) for batch in batches]
         plan, start = [], 0
         for step in steps:
-            slots = even_share(len(step), rank, ranks)
+            slots = range(rank, len(step), ranks)
             batch = [(step[slot], int(seeds[start + slot])) for slot in slots or [0]]
             plan.append((batch, len(slots), len(slots) * ranks / len(step)))
             start += len(step)

@@ -1,19 +1,22 @@
-"""The DDP strategy under both `SafeDDP` and detfit's own trainer."""
+"""What `SafeDDP` and the strategy of detfit's own trainer both add to `DDPStrategy`."""
 
-from typing import Any
-
-from lightning.pytorch.strategies import DDPStrategy
+from typing import TYPE_CHECKING, Any
 
 from detfit.distributed import collectives
-from detfit.lightning import private
+from detfit.plugins import private
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy
+else:
+    DDPStrategy = object  # the class that mixes this in names the real one
 
 
-class CountingDDP(DDPStrategy):
+class CountingMixin(DDPStrategy):
     """Counts the collectives that Lightning and DDP make, so that the watchdog can tell who waits for whom."""
 
     def configure_ddp(self) -> None:
-        with collectives.counted():
-            private.wrap(self)
+        with collectives.counted(), private.on_current_stream():
+            super().configure_ddp()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with collectives.counted("training_step"):  # DDP broadcasts buffers here, and once the order of its buckets

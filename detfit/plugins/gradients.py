@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from detfit.distributed import collectives
 from detfit.messages import listing
@@ -39,15 +40,19 @@ class _Touch(torch.autograd.Function):
         return (None,) * ctx.count
 
 
+def managed_parameters(ddp: DistributedDataParallel) -> dict[str, nn.Parameter]:
+    return {name: own for name, own in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
+
+
 class ParameterUse:
     """Follows which of a module's parameters DDP has wrapped, and which each backward pass reaches.
 
     Parameters are known by their position here, because hashing a tensor is slow.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-        named = {name: parameter for name, parameter in module.named_parameters() if name not in ignored}
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        named = managed_parameters(ddp)
+        self._ddp = ddp
         self._names, self._parameters = list(named), list(named.values())
         self._wrapped: set[int] = set()
         self._hooks: list[RemovableHandle] = []
@@ -57,10 +62,16 @@ class ParameterUse:
         self._named_frozen: set[int] = set()
         self._counting: Callable[[], object] = list
 
-    def on_wrap(self) -> None:
+    def on_wrap(self, ddp: DistributedDataParallel) -> None:
         self.close()
-        self._wrapped = self._trainable()
-        self._hooks = [self._parameters[n].register_hook(partial(self._reach, n)) for n in self._wrapped]
+        self._ddp, self._wrapped = ddp, self._trainable()
+        hooks = {n: unserializable_hook(partial(self._reach, n)) for n in self._wrapped}
+        self._hooks = [self._parameters[n].register_hook(hook) for n, hook in hooks.items()]
+
+    @property
+    def _is_left_to_ddp(self) -> bool:
+        """With these options DDP deals with unused parameters itself, and must not see a second backward pass."""
+        return self._ddp.find_unused_parameters or self._ddp.static_graph
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -70,6 +81,8 @@ class ParameterUse:
         """DDP never reduces what was frozen at the wrap. What is frozen again and again just stays wrapped."""
         trainable = self._trainable()
         frozen = set(range(len(self._parameters))) - trainable - self._named_frozen
+        if self._is_left_to_ddp:  # then ranks may freeze different layers
+            frozen = set()
         if frozen:
             rank_zero_info(f"SafeDDP: these parameters are frozen: {self._listing(frozen)}.")
             self._named_frozen |= frozen
@@ -86,16 +99,18 @@ class ParameterUse:
         used = {n for n, with_gradient in self._reached.items() if with_gradient}
         late = sorted(self._trainable() - self._wrapped)  # unfrozen within this step
         used.update(n for n in late if self._parameters[n].grad is not None)
-        self._used_in_step = used.union(self._used_in_step or ())
-        if not synchronised:
+        watched = [] if self._is_left_to_ddp else sorted(self._wrapped)
+        if watched:
+            self._used_in_step = used.union(self._used_in_step or ())
+        if not synchronised or not (watched or late):
             return
         # In a pass of their own: reentrant checkpointing hides from the graph what it is going to reach.
-        if missed := [self._parameters[n] for n in sorted(self._wrapped - self._reached.keys())]:
+        if missed := [self._parameters[n] for n in watched if n not in self._reached]:
             touch(missed).backward()
         for parameter in (self._parameters[n] for n in late):
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             collectives.sum_in_place(parameter.grad.div_(collectives.ranks()))
-        reduced = sorted(self._wrapped) + late
+        reduced = watched + late
         has_gradient = [n in used or had_gradient[n] for n in reduced]
         self._counting()
         self._counting = count = collectives.start_counting(has_gradient)

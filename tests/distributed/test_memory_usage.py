@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from detfit.lightning.memory_usage import MB, HostLimits, Trend
+from detfit.distributed.memory_usage import MB, HostLimits, Trend
 from tests.helpers import write_text
 
 

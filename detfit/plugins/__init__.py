@@ -1,0 +1,18 @@
+"""`SafeDDP` and its companions, for any LightningModule.
+
+`lightning` and `pytorch_lightning` are two copies of one library, and a user may have only one. So nothing here imports
+either at run time: `detfit.lightning` and `detfit.pytorch_lightning` join these classes to their base classes.
+"""
+
+import pkgutil
+from typing import Any
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def from_lightning(trainer: object, name: str) -> Any:
+    """`name`, such as `callbacks.Timer`, from the copy of Lightning that `trainer` belongs to."""
+    modules = [base.__module__ for base in type(trainer).__mro__]
+    package = next(package for package in _PACKAGES if f"{package}.trainer.trainer" in modules)
+    module, _, attribute = name.rpartition(".")
+    return pkgutil.resolve_name(f"{package}.{module}:{attribute}")

@@ -1,0 +1,68 @@
+"""Ending a job in which a rank hangs or has failed, and saying which."""
+
+import re
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache, partial
+from typing import Self
+
+import torch.distributed as dist
+
+from detfit.distributed import collectives
+from detfit.distributed.activity import FINISHED, Activity
+from detfit.distributed.failures import end_hung_job
+from detfit.distributed.lifelines import Lifelines
+from detfit.distributed.network import choose_gloo_interface
+from detfit.distributed.watchdog import Watchdog
+
+_LONG_HOOKS = ("prepare_data", "setup", "configure_model", "save_checkpoint")
+
+
+def new_store(host: str) -> dist.Store:
+    """On rank 0, a store on a free port. The process group's own connection can block, and may be to a file."""
+    return dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+
+
+class Supervision(ExitStack):
+    """Watches the ranks while it is entered. All ranks enter it together."""
+
+    def __init__(self, store: dist.Store, host: str, hang_seconds: float, waits_only: bool) -> None:
+        super().__init__()
+        self.activity, self._has_failed = Activity(), False
+        self._store, self._host, self._hang_seconds, self._waits_only = store, host, hang_seconds, waits_only
+
+    def __enter__(self) -> Self:
+        store, rank, ranks = self._store, collectives.rank(), collectives.ranks()
+        self.activity.enter("loading a batch, or between hooks")
+        collectives.count_in(self.activity)
+        self._lifelines = self.enter_context(Lifelines(store, self._host, rank, ranks))
+        choose_gloo_interface(store, self._host, rank, ranks)
+        collectives.connect_notes()
+        self.callback(self._leave_together)  # rank 0's store has to outlive every watchdog
+        on_hang, limit = partial(end_hung_job, store), self._hang_seconds
+        self.enter_context(
+            Watchdog(store, ranks, limit, on_hang, rank, self.activity, "hang_seconds", self._waits_only)
+        )
+        self.callback(self._leave_together)  # a rank that left early would look frozen to those that still work
+        return self
+
+    def during(self, action: str) -> AbstractContextManager[None]:
+        """Every hook is progress, and is named if it hangs."""
+        name, hook = hook_named(action)
+        return self.activity.during(name, long_call=hook in _LONG_HOOKS)
+
+    def note_failure(self) -> None:
+        """From here on this rank takes the time that it needs to end, and those that have not failed end at once."""
+        self._has_failed = True
+        self._lifelines.close(exit_code=1)
+
+    def _leave_together(self) -> None:
+        if not self._has_failed:
+            self.activity.enter(FINISHED)
+            collectives.post_note(None)()
+
+
+@cache
+def hook_named(action: str) -> tuple[str, str]:
+    """`[Callback]Timer{...}.on_fit_start` gives `Timer.on_fit_start` and `on_fit_start`."""
+    name = re.sub(r"^\[\w+\]|\{.*\}", "", action)
+    return name, name.rpartition(".")[2]
