@@ -210,6 +210,10 @@ def restart_at(trainer: "Trainer", epoch: int, batches_done: int) -> None:
     epoch_loop.reset = reset_once  # type: ignore[method-assign]
 
 
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
 def timeout(strategy: Any) -> timedelta:
     """How long a collective may wait. A process group that exists already keeps its own limit."""
     given = strategy._timeout or dist.default_pg_timeout

@@ -22,7 +22,7 @@ from detfit.plugins.lockstep import Lockstep
 from detfit.plugins.resume import SavedPosition
 from detfit.plugins.saving import local_path, save_atomically
 from detfit.plugins.shards import joined
-from detfit.plugins.supervision import Supervision, new_store
+from detfit.plugins.supervision import Supervision
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -82,9 +82,7 @@ class SafeDDPMixin(CountingMixin):
         if self._run is not None or not dist.is_initialized() or self.lightning_module is None:
             return
         host = self.cluster_environment.main_address  # type: ignore[union-attr]
-        store = new_store(host) if self.is_global_zero else None
-        port = self.broadcast(getattr(store, "port", None))
-        supervision = Supervision(store or dist.TCPStore(host, port), host, self.hang_seconds, not self._hang_seconds)
+        supervision = Supervision(host, self.hang_seconds, waits_only=self._hang_seconds is None)
         self._run = Lockstep(self._trainer, supervision, self.pad_evaluation, self.checksum_every_steps).__enter__()
 
     def on_exception(self, exception: BaseException) -> None:

@@ -1,6 +1,7 @@
 """Ending a job in which a rank hangs or has failed, and saying which."""
 
 import re
+import socket
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial
 from typing import Self
@@ -11,31 +12,29 @@ from detfit.distributed import collectives
 from detfit.distributed.activity import FINISHED, Activity
 from detfit.distributed.failures import end_hung_job
 from detfit.distributed.lifelines import Lifelines
-from detfit.distributed.network import choose_gloo_interface
+from detfit.distributed.network import choose_gloo_interface, job_address
 from detfit.distributed.watchdog import Watchdog
+from detfit.plugins import private
 
 _LONG_HOOKS = ("prepare_data", "setup", "configure_model", "save_checkpoint")
-
-
-def new_store(host: str) -> dist.Store:
-    """On rank 0, a store on a free port. The process group's own connection can block, and may be to a file."""
-    return dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
 
 
 class Supervision(ExitStack):
     """Watches the ranks while it is entered. All ranks enter it together."""
 
-    def __init__(self, store: dist.Store, host: str, hang_seconds: float, waits_only: bool) -> None:
+    def __init__(self, host: str, hang_seconds: float, waits_only: bool) -> None:
         super().__init__()
         self.activity, self._has_failed = Activity(), False
-        self._store, self._host, self._hang_seconds, self._waits_only = store, host, hang_seconds, waits_only
+        self._host, self._hang_seconds, self._waits_only = host, hang_seconds, waits_only
 
     def __enter__(self) -> Self:
-        store, rank, ranks = self._store, collectives.rank(), collectives.ranks()
+        rank, ranks, group_store = collectives.rank(), collectives.ranks(), private.default_store()
         self.activity.enter("loading a batch, or between hooks")
         collectives.count_in(self.activity)
-        self._lifelines = self.enter_context(Lifelines(store, self._host, rank, ranks))
-        choose_gloo_interface(store, self._host, rank, ranks)
+        choose_gloo_interface(group_store, self._host, rank, ranks)
+        address = job_address(group_store, self._host, rank, ranks)
+        store = _own_store(address)
+        self._lifelines = self.enter_context(Lifelines(store, address, rank, ranks))
         collectives.connect_notes()
         self.callback(self._leave_together)  # rank 0's store has to outlive every watchdog
         on_hang, limit = partial(end_hung_job, store), self._hang_seconds
@@ -59,6 +58,18 @@ class Supervision(ExitStack):
         if not self._has_failed:
             self.activity.enter(FINISHED)
             collectives.post_note(None)()
+
+
+def _own_store(address: str) -> dist.Store:
+    """The process group's connection to its store can block. Rank 0 serves this one, on its `address` alone."""
+    if collectives.rank():
+        place: tuple[str, int] = collectives.broadcast(None)
+        return dist.TCPStore(*place)
+    server = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    port = server.getsockname()[1]
+    store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
+    collectives.broadcast((address, port))
+    return store
 
 
 @cache
