@@ -106,7 +106,7 @@ MUTATIONS = {
         "reads_no_skipped_image",
     ),
     "shared pages counted for each process": (
-        "lightning/memory_usage.py",
+        "distributed/memory_usage.py",
         'getattr(info, "pss", info.uss)',
         "info.rss",
         "flat_memory",
@@ -177,7 +177,7 @@ MUTATIONS = {
         "busy_wait",
     ),
     "memory trend not followed": (
-        "lightning/memory.py",
+        "distributed/memory.py",
         "self._trends[name].add(now, value)",
         "pass",
         "flat_memory",

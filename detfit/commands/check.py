@@ -50,7 +50,8 @@ def _check(request: Request, held: ExitStack) -> dict[str, Any]:
         dataset = decode_everything(listed, threads, bar.update)
     plan, refusal = None, None
     try:
-        if "train" in listed.splits or {"experiment", "model"} & set(request.typed_keys):
+        is_for_scoring = list(listed.splits) in (["val"], ["test"])
+        if not is_for_scoring or {"experiment", "model"} & set(request.typed_keys):
             plan, advice = _try_for_training(request, listed, dataset)
         else:
             dataset.problems.raise_refusals()

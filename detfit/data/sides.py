@@ -8,7 +8,7 @@ import numpy as np
 from detfit.config.schema import Augment, Config
 from detfit.data.problems import Problems
 from detfit.errors import UserError
-from detfit.messages import listing, logger
+from detfit.messages import listing
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\dA-Z_]*|\d+")
 _JOINED_SIDE = re.compile(r"^(left|right)(?=[a-z]{3})|(?<=[a-z]{3})(left|right)$")
@@ -54,14 +54,3 @@ def require_safe_flips(classes: Sequence[str], config: Config) -> None:
         problems = Problems.of(config.data)
         problems.add_many("sided_classes", len(sided), sided)
         problems.raise_refusals()
-
-
-def warn_of_sided_classes(classes: Sequence[str], config: Augment) -> None:
-    pairs, lone = find_sides(classes)
-    paired = {name for pair in config.flip_pairs for name in pair}
-    sided = [name for name in (*(name for pair in pairs for name in pair), *lone) if name not in paired]
-    if sided and config.flip:
-        logger.warning(
-            f"The classes {listing(sided)} seem to have a side, and a flip would swap left for right. Set "
-            "augment.flip=0, or name the pairs: augment.flip_pairs=[[left_hand,right_hand]]."
-        )

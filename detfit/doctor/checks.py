@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from detfit.config.compose import as_override, compose
 from detfit.distributed.external import run_as_rank
+from detfit.distributed.memory_usage import MB
 from detfit.distributed.topology import Topology
 from detfit.doctor import probes
 from detfit.doctor.comparing import checkpoint, deviations, differences, rows
 from detfit.doctor.trials import TINY, NotApplicableError, TrialError, Trials
-from detfit.lightning.memory_usage import MB
 from detfit.messages import listing
 
 # Kernels round by the batch's shape, and a ReLU that tips over makes up to 1e-3 of that. A real fault gives over 0.1.

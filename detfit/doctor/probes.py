@@ -16,9 +16,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from detfit.config.schema import Config
 from detfit.distributed import collectives, machine
+from detfit.distributed.memory_usage import MB
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import Topology
-from detfit.lightning.memory_usage import MB
 from detfit.models.build import ModelSpec, build_detector, resize_for
 from detfit.models.profiling import OperationCounter
 from detfit.models.synthetic import synthetic_batch

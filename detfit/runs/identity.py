@@ -53,9 +53,9 @@ class Contents(NamedTuple):
 
 def require_empty_or_own(place: object, found: Contents, run: Identity | None, remedy: str) -> None:
     """Refuse a place that is someone else's. `run` is the writer, or None for a command that is no run."""
-    writer = f"run {run.id}" if run else "this command"
     if found.run is not None:
         if run is None or run.id != found.run.id:
+            writer = f"run {run.id}" if run else "this command"
             raise UserError(f"{place} already holds a run, {found.run.id}, which {writer} would overwrite. {remedy}")
     elif found.files:
-        raise UserError(f"{place} already holds {listing(found.files, 3)}, which {writer} did not write. {remedy}")
+        raise UserError(f"{place} already holds results or other files ({listing(found.files, 3)}). {remedy}")

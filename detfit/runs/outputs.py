@@ -14,6 +14,7 @@ from detfit.runs.identity import Contents, require_empty_or_own
 from detfit.storage import OUTPUT_MARKER, atomic_write, make_folder
 
 _STAGING = f"{OUTPUT_MARKER}.staging"
+_NEW_OR_EMPTY = "Set output to a new or empty folder."
 
 
 @contextmanager
@@ -30,14 +31,16 @@ def output_folder(run_dir: str | None, command: str, files: Sequence[str]) -> It
 
 def require_empty(folder: Path) -> None:
     """The folder that `output` names may hold the lock, and what a kill left of `staged`."""
+    if folder.is_file():
+        require_new_file(folder, _NEW_OR_EMPTY)
     found = contents_of(folder, ("*",))
     files = [name for name in found.files if not name.startswith(OUTPUT_MARKER)]
-    require_empty_or_own(folder, found._replace(files=files), None, "Set output to a new or empty folder.")
+    require_empty_or_own(folder, found._replace(files=files), None, _NEW_OR_EMPTY)
 
 
-def require_new_file(path: Path) -> None:
+def require_new_file(path: Path, remedy: str = "Choose a name under which nothing exists.") -> None:
     found = Contents(files=[path.name] if os.path.lexists(path) else [])
-    require_empty_or_own(path.parent, found, None, "Move that away, or choose another place.")
+    require_empty_or_own(path.parent, found, None, remedy)
 
 
 @contextmanager

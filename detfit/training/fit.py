@@ -12,10 +12,10 @@ from detfit.data.sides import flipped_labels
 from detfit.data.strict import StrictReader
 from detfit.data.transforms import build_transforms
 from detfit.distributed import workers
+from detfit.distributed.memory import MemoryMonitor
 from detfit.distributed.patience import Patience
 from detfit.distributed.rank import RankContext
 from detfit.inference.validation import Validation
-from detfit.lightning.memory import MemoryMonitor
 from detfit.lightning.private import seek, signals_left_alone, validation_on_request_only
 from detfit.models.build import checkpoint_activations, rebuild_detector, resize_for
 from detfit.models.compiling import compile_layers

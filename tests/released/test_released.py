@@ -13,6 +13,7 @@ from detfit.commands import export
 from detfit.config.checking import flatten, missing_keys, nest
 from detfit.config.commands import request_for
 from detfit.config.compose import compose
+from detfit.config.secrets import leaves
 from detfit.runs import migrations
 from detfit.runs.checkpoints import read_checkpoint
 from detfit.runs.folder import run_in
@@ -103,7 +104,7 @@ def test_a_finished_run_is_finished_and_can_be_extended(release):
 @pytest.mark.parametrize("model", ["finished/checkpoints/last.ckpt", "model.safetensors"])
 def test_eval_gives_the_numbers_of_then(release, model):
     run("eval", f"checkpoint={model}", "data.root=data", "trainer.devices=2", "run_dir=again")
-    metrics, expected = (flatten(read(release / name / "metrics.json")) for name in ("again", "eval"))
+    metrics, expected = (leaves(read(release / name / "metrics.json")) for name in ("again", "eval"))
     assert expected["segm_ap"] > 0.1 and {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-4)
 
 

@@ -11,7 +11,7 @@ from detfit.config.schema import OWN_BACKBONE, Config, MlflowLogger, TimmBackbon
 from detfit.config.targets import check_arguments, targets_in
 from detfit.data.dataset import Dataset
 from detfit.data.index import Split
-from detfit.data.sides import flipped_labels, warn_of_sided_classes
+from detfit.data.sides import flipped_labels, require_safe_flips
 from detfit.distributed.topology import Topology
 from detfit.distributed.workers import require_shared_memory
 from detfit.errors import UserError
@@ -61,7 +61,7 @@ def refuse_frozen_noise(config: Config, typed_keys: list[str]) -> None:
 def check_dataset(config: Config, dataset: Dataset) -> None:
     dataset.require_trainable(config.model.masks)
     flipped_labels(dataset.classes, config.augment)  # for its errors
-    warn_of_sided_classes(dataset.classes, config.augment)
+    require_safe_flips(dataset.classes, config)
     kinds, sources = ("bbox", "segm") if config.model.masks else ("bbox",), dataset.splits["val"].sources
     scopes = ["val", *(f"val/{source.name}" for source in sources if len(sources) > 1)]
     logged = [f"{scope}/{kind}_{name}" for scope in scopes for kind in kinds for name in METRIC_NAMES]

@@ -5,13 +5,15 @@ import io
 import os
 import re
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_only
+from torch.utils.tensorboard import SummaryWriter
 
 from detfit.config.checking import flatten
 from detfit.config.fields import Target
@@ -34,15 +36,52 @@ def build_logger(config: Config, run_dir: Path, first_step: int, rank: int) -> L
         return _wandb_logger(settings, config, run_dir)
     if settings.kind == "csv":
         return _Csv(run_dir)
-    # purge_step hides what a killed run had logged past its last checkpoint.
-    return TensorBoardLogger(run_dir, name="tensorboard", version="", default_hp_metric=False, purge_step=first_step)
+    return _TensorBoard(run_dir, first_step)
 
 
 def save_logger(logger: Logger) -> None:
-    if isinstance(logger, TensorBoardLogger):
-        logger.experiment.flush()
-    elif isinstance(logger, _Csv):
+    if isinstance(logger, _TensorBoard | _Csv):
         logger.write()
+    elif isinstance(logger, TensorBoardLogger):
+        logger.experiment.flush()
+
+
+class _TensorBoard(TensorBoardLogger):
+    """A writer that has met a full disk or a deleted folder stays broken. A new one starts over from the rows."""
+
+    def __init__(self, run_dir: Path, first_step: int) -> None:
+        super().__init__(run_dir, name="tensorboard", version="", default_hp_metric=False)
+        self._run_dir, self._step, self._is_broken = run_dir, first_step, False
+        # purge_step hides what a killed run had logged past its last checkpoint.
+        self._writer = SummaryWriter(self.log_dir, purge_step=first_step)
+
+    @property
+    def experiment(self) -> SummaryWriter:
+        return self._writer
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with self._mending():
+            super().log_metrics(metrics, step)
+        self._step = max(self._step, step or 0)
+
+    def write(self) -> None:
+        with self._mending():
+            self._writer.flush()
+
+    def finalize(self, status: str) -> None:
+        with self._mending():
+            self._writer.close()
+
+    @contextmanager
+    def _mending(self) -> Iterator[None]:
+        if self._is_broken:
+            self._writer = SummaryWriter(self.log_dir, purge_step=0)
+            for row in read_rows(self._run_dir / METRICS):
+                if (step := row.pop("step")) <= self._step:
+                    super().log_metrics(row, step)
+        self._is_broken = True
+        yield
+        self._is_broken = False
 
 
 class _Csv(DummyLogger):

@@ -1,3 +1,0 @@
-from detfit.distributed.memory import MemoryMonitor
-
-__all__ = ["MemoryMonitor"]

@@ -1,3 +1,0 @@
-from detfit.distributed.memory_usage import MB
-
-__all__ = ["MB"]
