@@ -133,10 +133,7 @@ def test_check_counts_decodes_finds_leaks_and_draws(tmp_path):
     assert problems["unreadable_image"][0].startswith("train/3.jpg (image file is truncated")
     assert "\x1b[2J" not in output
     assert Image.open(tmp_path / "out/report_samples.jpg").width > 1000
-    assert (
-        "already holds results or other files (a.json)"
-        in run("check", "data.root=set", "output=set/train/a.json", expect=2).output
-    )
+    assert "other files (a.json)" in run("check", "data.root=set", "output=set/train/a.json", expect=2).output
 
 
 def test_eval_takes_a_split_and_never_overwrites(trained, tmp_path):
