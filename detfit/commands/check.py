@@ -102,7 +102,9 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
     require_safe_flips(divided.classes, plan.config)
     try_transforms(plan.config, divided, resize_for(plan.config, ModelSpec([], [], 0, network=network)))
     advice = [f"Train it with +experiment={experiment}."] if experiment else []
-    return plan, "\n".join(advice + [str(plan)] * bool(plan.choices))
+    if plan.choices:
+        advice.append(str(plan))
+    return plan, "\n".join(advice)
 
 
 def _output_paths(config: Config, held: ExitStack) -> tuple[Path, Path]:

@@ -29,7 +29,12 @@ def respellings(parts: Sequence[Indexed], problems: Problems) -> dict[str, str]:
         for category, count in zip(part.categories, counts.tolist(), strict=True):
             uses[category.name] += count
     chosen: dict[str, str] = {}
-    names = {name: chosen.setdefault(_key(name), _plain(name)) for name, _ in uses.most_common()}
+    # With a file for each image, one that has only a character or two of GBK is taken for another encoding.
+    in_gbk = {name.encode("gb18030", "replace"): name for name in uses if not name.isascii()}
+    meant = {raw.decode(taken, "replace"): name for raw, name in in_gbk.items() for taken in ("cp1252", "utf-8")}
+    names = {}
+    for name, _ in uses.most_common():
+        names[name] = chosen.setdefault(_key(meant.get(name, name)), _plain(meant.get(name, name)))
     changed = [f"{name!r} -> {new!r}" for name, new in names.items() if name != new]
     problems.add_many("respelled_class", len(changed), changed)
     return names
@@ -59,7 +64,7 @@ def _plain(name: str) -> str:
 
 
 def _key(name: str) -> str:
-    words = _SEPARATORS.sub(" ", unicodedata.normalize("NFKC", _plain(name))).split()
+    words = _SEPARATORS.sub(" ", unicodedata.normalize("NFKC", _plain(name))).removesuffix(".").split()
     return " ".join(word.casefold() if len(word) > _SHORT_WORD else word for word in words)
 
 

@@ -164,7 +164,8 @@ def _mostly_flat(examples: Sequence[_Example], scaling: Scaling) -> list[str]:
     for example in examples:
         with suppress(UnreadableImageError):
             picture = decode(example.path, longest=_SHOWN_SIDE, scaling=scaling)
-            flat += [example.name] * is_flat(picture)
+            if is_flat(picture):
+                flat.append(example.name)
             shown, pixels = shown + 1, pixels + math.prod(picture.size)
         if 2 * (shown - len(flat)) >= len(examples) or pixels >= _MOST_PIXELS:
             break

@@ -58,7 +58,7 @@ def leave_out_unlabelled(draft: Draft, paths: Paths, root: str, split: str, prob
 
 
 def _unlabelled(draft: Draft, files: dict[int, str], split: str, problems: Problems) -> Sequence[int]:
-    empty = [position for position in draft.maybe_unopened if position in files]
+    empty = [at for at in (draft.empty_images() if draft.from_cvat else draft.maybe_unopened) if at in files]
     if "unused_labels" in problems.counts:  # which is the cause, and has its own remedies
         return empty if problems.repairs("unused_labels") else ()
     if empty and len(empty) == len(files) and split != "train" and problems.repairs("unlabelled_split"):

@@ -18,6 +18,7 @@ from detfit.data.problems import Problems
 from detfit.errors import UserError
 from detfit.structures import Size
 
+_KINDS = {"relocated": "relocated_image", "garbled": "garbled_name", "shared": "shared_image"}  # by how it was found
 _UNKNOWN_SIZE = (13_000, 13_000)  # for scoring boxes without images: as large as an image may be, so none is clipped
 
 
@@ -34,13 +35,13 @@ def find_images(
             paths.append(str(image.path))
             continue
         file, how = next(found)
-        if how == "garbled" and not problems.repairs("garbled_name"):
+        if how in _KINDS and not problems.repairs(_KINDS[how]):
             file, how = None, "not found"
         paths.append(file and f"{tree.root}/{file}")
         if file is None:
             problems.add("missing_image", f"{image.file or f'image {image.id!r}'} ({how})")
-        elif how != "exact":
-            problems.add("garbled_name" if how == "garbled" else "relocated_image", f"{image.file} -> {file}")
+        elif how in ("relocated", "garbled"):  # a shared one is counted when its records are merged
+            problems.add(_KINDS[how], f"{image.file} -> {file}")
     return paths
 
 

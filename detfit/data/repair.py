@@ -18,6 +18,7 @@ _EDGE_TOLERANCE_PIXELS = 1.0
 _CONTRADICTION_PIXELS = 2.0
 _CONTRADICTION_IOU = 0.7
 _FARTHEST_POINT_IN_SIDES = 10
+_FEW_BOXES = 2
 _LARGELY_INSIDE = 0.65  # of its area; under _CONTRADICTION_IOU, by which a box may be smaller than its mask
 
 _OBJECTS_AT_ONCE = 4096  # the arrays in between then stay in the processor's cache
@@ -80,10 +81,10 @@ def objects_as_given(draft: Draft, positions: np.ndarray, sizes: np.ndarray, pro
 
 
 def _judge_coordinates(objects: Objects, outside: int, draft: Draft, problems: Problems) -> None:
-    """One such box is a slip. When most are, the file means its numbers another way or describes other images."""
+    """A few such boxes are slips. When most are, the file means its numbers another way or describes other images."""
     tiny = int((objects.boxes[:, 2:].min(axis=1) < 1).sum())
     for kind, count in (("mostly_tiny", tiny), ("mostly_clipped", outside)):
-        if count > max(1, len(objects.boxes) / 2):
+        if count > max(_FEW_BOXES, len(objects.boxes) / 2):
             problems.add_many(kind, count, [str(draft.origin)])
 
 

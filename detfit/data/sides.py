@@ -23,7 +23,8 @@ def find_sides(classes: Sequence[str]) -> tuple[list[tuple[str, str]], list[str]
         mirrored = tuple(map(_mirrored, own))
         # Letters alone, as in an alphabet, are no sides.
         if mirrored != own and own not in (("l",), ("r",)) and words.count(mirrored) == words.count(own) == 1:
-            pairs += [(name, classes[words.index(mirrored)])] * (own < mirrored)
+            if own < mirrored:
+                pairs.append((name, classes[words.index(mirrored)]))
         elif len({"left", "right"} & set(own)) == 1:
             lone.append(name)
     return pairs, lone

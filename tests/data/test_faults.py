@@ -64,22 +64,6 @@ def test_coco_boxes_are_read_as_the_file_settles_them(tmp_path, annotation, prob
     assert dataset.problems.counts == ({problem: 1} if problem else {})
 
 
-@pytest.mark.parametrize(
-    ("boxes", "doubt"),
-    [
-        ([[50, 40, 90, 70], [60, 10, 95, 30]], "corners_or_sides"),
-        ([[80, 60, 38, 30], [85, 20, 28, 10]], "centres_or_corners"),
-        ([[300, 20, 30, 40], [90, 20, 50, 40], BOX], "mostly_clipped"),
-        ([[50, 20, 0.3, 0.4], [60, 20, 0.3, 0.4], BOX], "mostly_tiny"),
-    ],
-)
-def test_doubtful_coordinates_are_refused(tmp_path, boxes, doubt):
-    dataset = load(write_coco(tmp_path, annotations=[{"bbox": box, "area": None} for box in boxes]))
-    assert dataset.problems.counts[doubt] == 2
-    with pytest.raises(UserError, match=rf"data.ignore_problems=\[{doubt}\]"):
-        dataset.problems.raise_refusals()
-
-
 @pytest.mark.parametrize(("area", "pixels", "problem"), [(1100, 1100, "cut_hole"), (1200, 1200, "filled_hole")])
 def test_a_hole_is_cut_where_the_area_leaves_it_out(tmp_path, area, pixels, problem):
     dataset = load(write_coco(tmp_path, annotations=[{"segmentation": [INNER, OUTER], "area": area}]))

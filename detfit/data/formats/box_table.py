@@ -9,7 +9,7 @@ from typing import NamedTuple
 from detfit.data.formats import splits, tables
 from detfit.data.formats.documents import MAX_TABLE_BYTES, number_in, read_text
 from detfit.data.formats.draft import Draft
-from detfit.data.formats.names import folded
+from detfit.data.formats.names import folded, is_image
 from detfit.data.formats.shapes import UNNAMED_CLASS, Labelled, Shape, box_around, collect, rotated_box
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
@@ -126,6 +126,9 @@ def _table(path: Path, class_field: str | None, problems: Problems) -> tuple[_Co
     if class_field and folded(class_field) in map(folded, titles):
         places["class"] = [folded(title) for title in titles].index(folded(class_field))
     lines = list(tables.rows(text, columns.header, path))
+    first = [lines[0][1][places[name]] for name in columns.outline or columns.box] if lines else [""]
+    if all(first) and not any(is_image(cell) or re.search(r"\d", cell) for cell in lines[0][1]):  # a row of units
+        del lines[0]
     if "class" not in places:
         others = [place for place in range(len(titles)) if place not in places.values()]
         named = [titles[place] for place in others if _could_be_classes([cells[place] for _, cells in lines])]

@@ -111,9 +111,8 @@ def read(path: Path, problems: Problems) -> Draft:
             box = _box(annotation, f"{draft.images[image].file}, {record}", problems)
         draft.objects.append(DraftObject(record, image, category, box, polygons, rle, annotation.area, crowd))
     draft.from_cvat = any(annotation.attributes is not None for annotation in file.annotations)
-    # CVAT lists every frame of a task, and an orphan may have been meant for an image that is now empty.
-    if draft.from_cvat or len(draft.objects) < (1 - _FEW_ORPHANS) * len(file.annotations):
-        draft.maybe_unopened = sorted(set(range(len(draft.images))) - {item.image for item in draft.objects})
+    if len(draft.objects) < (1 - _FEW_ORPHANS) * len(file.annotations):  # they may be meant for the empty images
+        draft.maybe_unopened = draft.empty_images()
     return draft
 
 

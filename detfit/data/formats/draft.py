@@ -60,8 +60,11 @@ class Draft:
     has_ids: bool = False  # images and objects have the user's own ids
     maybe_unopened: list[int] = field(default_factory=list)  # images without objects that may be without labels
     lost_objects: list[int] = field(default_factory=list)  # the image of each object that could not be read
-    from_cvat: bool = False  # a COCO file that CVAT wrote
+    from_cvat: bool = False  # which exports every frame of a task, opened or not
     mask_folders: frozenset[str] = frozenset()  # their pictures are annotations
+
+    def empty_images(self) -> list[int]:
+        return sorted(set(range(len(self.images))) - {item.image for item in self.objects})
 
     def place_of(self, item: DraftObject) -> str:
         """Where a user finds an object."""

@@ -18,6 +18,7 @@ from detfit.data.formats.names import folded, folder_of, path_parts, split_named
 from detfit.data.formats.shapes import UNNAMED_CLASS, Labelled, Shape, collect
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
+from detfit.errors import UserError
 from detfit.structures import Size
 
 # What a folder of masks is called, the surest first: beside instance masks there may be masks of whole classes.
@@ -76,7 +77,8 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
     if any(category.name == UNNAMED_CLASS for category in draft.categories):
         problems.add("unnamed_class", f"{path.name} ({_NO_CLASSES})")
     reader.judge_regions(_sample([file for masks in by_image.values() for file in _marked(masks) if file.alone]))
-    return replace(draft, mask_folders=folders | {folder_of(file) for file in class_masks.values()})
+    folders |= {folder_of(file) for file in class_masks.values()}
+    return replace(draft, mask_folders=folders, from_cvat=bool(class_list and class_list.by_colour))
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,10 @@ class _Reader:
     def _labels(self, file: _File, objects: list[np.ndarray], size: Size) -> list[str]:
         if self.class_list and file.name in self.class_masks:
             classes = Mask.read(self.root / self.class_masks[file.name])
-            names = [self.class_list.name_under(edges, classes) for edges in objects if classes.size == size]
-            if any(names):
-                self.problems.add("class_masks", file.name)
-                return names
+            if classes.size != size:
+                raise UserError(f"{self.class_masks[file.name]} and {file.name} differ in size. Export them again.")
+            self.problems.add("class_masks", file.name)
+            return [self.class_list.name_under(edges, classes) for edges in objects]
         return [file.label] * len(objects)
 
 

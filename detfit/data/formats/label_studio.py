@@ -12,8 +12,7 @@ import numpy as np
 
 from detfit.data.formats.documents import convert
 from detfit.data.formats.draft import Draft
-from detfit.data.formats.label_studio_tasks import LABEL_KEYS, Task, finished_tasks
-from detfit.data.formats.names import folded, stem_of
+from detfit.data.formats.label_studio_tasks import FORM_KEYS, LABEL_KEYS, Task, finished_tasks
 from detfit.data.formats.shapes import Labelled, Shape, collect, ellipse, rotated_box
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
@@ -37,7 +36,7 @@ class _Region(msgspec.Struct):
 
 def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
     tasks = list(finished_tasks(path, problems))
-    targets = {region["target"] for task in tasks for region in task.regions}
+    targets = {region["target"] for task in tasks for region in task.regions if region.keys() & FORM_KEYS}
     images = (
         _image(file, values, path, problems) for task in tasks for file, values in _by_image(task, targets, problems)
     )
@@ -47,30 +46,33 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
 def _by_image(task: Task, targets: Collection[str], problems: Problems) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     """Each image with its regions. A field that no region of the project is on, such as a thumbnail, is left out."""
     first = next(iter(task.images.values()))
-    fields = {target: _field_of(target, task.images) for target in targets}
     if len(task.images) == 1 or not problems.repairs("several_images"):
         yield first, task.regions
-    elif any(fields[region["target"]] is None for region in task.regions):
-        # Beside an upload's URL, a project may keep the name that the file had.
-        if not all(stem_of(file) in folded(first) for file in task.images.values()):
+        return
+    fields = _fields_of(targets, task.images)
+    if any(region["target"] in targets and region["target"] not in fields for region in task.regions):
+        # Beside an upload's URL, a project may keep the bare name that the file had.
+        if not all(file == first or ("/" not in file and first.endswith(f"-{file}")) for file in task.images.values()):
             problems.add("unmatched_images", first)
         yield first, task.regions
-    else:
-        used = [field for field in task.images if field in fields.values() or field.endswith("]")]
-        used = used or list(task.images)[:1]
-        problems.add_many("several_images", int(len(used) > 1), [first])
-        for field in used:
-            yield task.images[field], [region for region in task.regions if fields[region["target"]] == field]
+        return
+    used = [field for field in task.images if field in fields.values() or field.endswith("]")]  # all of a list
+    problems.add_many("several_images", int(len(used) > 1), [first])
+    for field in used or list(task.images)[:1]:
+        yield task.images[field], [region for region in task.regions if fields.get(region["target"]) == field]
 
 
-def _field_of(target: str, fields: Collection[str]) -> str | None:
+def _fields_of(targets: Collection[str], fields: Collection[str]) -> dict[str, str]:
     """The export does not have the project's settings, so this goes by names: `img2` or `label_2` is on `image2`."""
-    if target in fields:
-        return target
-    alike = [field for field in fields if _last_word(field) == _last_word(target)]
-    if len(alike) == 1:
-        return alike[0]
-    return "image" if "image" in fields else None
+    found = {}
+    for target in targets:
+        alike = [target] if target in fields else [f for f in fields if _last_word(f) == _last_word(target)]
+        if len(alike) == 1:
+            found[target] = alike[0]
+    others = [target for target in targets if target not in found]
+    if len(others) == 1 and "image" in fields:  # as in Label Studio's templates
+        found[others[0]] = "image"
+    return found
 
 
 def _last_word(name: str) -> list[str]:

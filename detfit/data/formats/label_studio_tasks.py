@@ -15,8 +15,8 @@ from detfit.data.problems import Problems
 from detfit.errors import UserError
 
 LABEL_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels", "choices")
+FORM_KEYS = ("x", "y", "width", "height", "rotation", "radiusX", "radiusY", "points", "rle")
 
-_FORM_KEYS = ("x", "y", "width", "height", "rotation", "radiusX", "radiusY", "points", "rle")
 _USUAL_TITLES = {"annotation_id", "annotator", "id", "image"}
 
 Region = dict[str, Any]
@@ -53,6 +53,8 @@ def finished_tasks(path: Path, problems: Problems) -> Iterator[Task]:
         images = _images(record if is_flat else record["data"])
         name = next(iter(images.values()), f"task {record.get('id', number)}")
         tasks = [Task(images, regions) for regions in (_flat if is_flat else _annotations)(record, path)]
+        if is_flat and not images and not any(task.regions for task in tasks):
+            continue  # a row of units or totals
         if not tasks and is_flat and not problems.repairs("unopened_task"):
             tasks = [Task(images, [])]
         if not tasks:
@@ -82,7 +84,7 @@ def _records(path: Path, problems: Problems) -> list[dict[str, Any]]:
         return content if isinstance(content, list) else [content]
     text = read_text(path, problems, MAX_TABLE_BYTES)
     for header in tables.possible_headers(text):
-        titles = [title.lower() for title in header.titles]
+        titles = [title.lower() if title.lower() in _USUAL_TITLES else title for title in header.titles]
         if _USUAL_TITLES.intersection(titles):
             return [
                 {title: _cell(cells[place], f"{path}, line {line}: {title}") for place, title in enumerate(titles)}
@@ -94,7 +96,7 @@ def _records(path: Path, problems: Problems) -> list[dict[str, Any]]:
 def _cell(text: str, where: str) -> Any:
     """Lists are written as JSON."""
     with suppress(msgspec.DecodeError, RecursionError):
-        return msgspec.json.decode(text) if text.startswith("[") else text
+        return msgspec.json.decode(text.replace("\N{NO-BREAK SPACE}", " ")) if text.startswith("[") else text
     if text.startswith("[{"):
         raise UserError(f"{where} is not valid JSON, as when a spreadsheet has cut a long cell. Export it as JSON.")
     return text
@@ -138,7 +140,7 @@ def _flat(row: dict[str, Any], path: Path) -> list[list[Region]]:
         {"type": "brushlabels" if "rle" in item else "region"} | item | {"target": field}
         for field, items in lists.items()
         for item in items
-        if isinstance(item, dict) and item.keys() & _FORM_KEYS
+        if isinstance(item, dict) and item.keys() & FORM_KEYS
     ]
     # Where the shape and the label are two controls, each has a field with the region.
     labelled = {_form(region) for region in regions if region.keys() & LABEL_KEYS}
@@ -150,4 +152,4 @@ def _flat(row: dict[str, Any], path: Path) -> list[list[Region]]:
 
 
 def _form(region: Region) -> str:
-    return str([region.get(key) for key in _FORM_KEYS])
+    return str([region.get(key) for key in FORM_KEYS])

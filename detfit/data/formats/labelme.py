@@ -14,7 +14,7 @@ from detfit.data.formats import splits
 from detfit.data.formats.documents import read_json
 from detfit.data.formats.draft import Draft
 from detfit.data.formats.names import image_stem, path_parts, stem_of, without_credentials
-from detfit.data.formats.shapes import Bitmap, Labelled, Shape, box_around, collect, ellipse
+from detfit.data.formats.shapes import Bitmap, Labelled, Shape, box_around, collect, ellipse, shape_kind
 from detfit.data.formats.signatures import format_of
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
@@ -59,7 +59,7 @@ def _image(file: Path, subfolder: str, tree: Tree, problems: Problems) -> Labell
 
 
 def _shape(drawn: _Shape, record: str) -> Shape:
-    kind, points = (drawn.shape_type or "polygon").strip().lower(), drawn.points
+    kind, points = shape_kind(drawn.shape_type or "polygon"), drawn.points
     shape = Shape(record, "" if drawn.label is None else str(drawn.label), kind=kind, group=drawn.group_id)
     if kind == "polygon":
         return shape._replace(polygon=[number for point in points for number in point])

@@ -91,10 +91,11 @@ def _runs(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
     starts, values, count = [], [], 0
     step = max(1, _STRIP_PIXELS // image.height)
     for left in range(0, image.width, step):
-        strip = _values(image.crop((left, 0, min(left + step, image.width), image.height))).ravel("F")
-        firsts = _firsts(strip)
+        strip = image.crop((left, 0, min(left + step, image.width), image.height)).transpose(Image.Transpose.TRANSPOSE)
+        pixels = _values(strip).ravel()
+        firsts = _firsts(pixels)
         starts.append(firsts + left * image.height)
-        values.append(strip[firsts].astype(np.int32))
+        values.append(pixels[firsts].astype(np.int32))
         count += len(firsts)
         if count > MOST_RUNS:
             raise ValueError(f"its value changes over {MOST_RUNS:,} times, as a photograph's does")
@@ -106,6 +107,8 @@ def _runs(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
 def _values(image: Image.Image) -> np.ndarray:
     if image.mode == "P" or image.mode.startswith("I"):
         return np.asarray(image)
+    if image.mode == "L" and not image.has_transparency_data:  # the commonest, and twice as fast so
+        return np.asarray(image, np.int32) * 0x010101
     packed = np.asarray(image.convert("RGBA")).view(">u4")[..., 0]
     return np.where(packed & 0xFF, (packed >> 8).astype(np.int32), TRANSPARENT)
 

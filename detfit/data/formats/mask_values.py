@@ -17,7 +17,7 @@ _BORDER_SHARE, _AGREEING_MASKS = 0.75, 0.75
 _MANY_VALUES, _THIN_PIXELS = 8, 2.5
 _MOST_CLASS_VALUES = 64
 _SPECK_SHARE, _SPECK_PIXELS = 0.05, 9  # a region that is this small, or this share of the largest, is no object
-_LABEL_MAP_ROW = re.compile(r"([^#:][^:]*):\s*(\d{1,3}),\s*(\d{1,3}),\s*(\d{1,3})\s*(:|$)")
+_LABEL_MAP_ROW = re.compile(r'"?([^#:][^:]*):' + r'[\s",;]*(\d{1,3})(?:\.0*)?(?![\d.e])' * 3)
 
 
 class ClassList(NamedTuple):
@@ -34,7 +34,7 @@ class ClassList(NamedTuple):
                 lines = read_lines(tree.root / file, problems)
                 rows = filter(None, map(_LABEL_MAP_ROW.match, lines))
                 by_colour = {int(row[2]) << 16 | int(row[3]) << 8 | int(row[4]): row[1] for row in rows}
-                return cls(by_colour, [] if by_colour else lines)
+                return cls(by_colour, [] if file.lower().endswith("labelmap.txt") else lines)
         return None
 
     def name_under(self, edges: np.ndarray, classes: Mask) -> str:

@@ -142,7 +142,11 @@ class ImageSearch:
                     return None, f"could be {best[0]} or {best[1]}"
                 if best:
                     return best[0], "exact" if f"/{best[0]}".endswith(f"/{written}") else how
-        return None, "not found"
+            # The second byte of a Japanese or Chinese character can be a backslash, which is then no separator.
+            if how == "garbled" and (file := self._as_written(name)):
+                return file, how
+        file = self._as_written("/".join(path_parts(written)))  # another record has it, in another spelling
+        return file, "shared" if file else "not found"
 
     def _likeness(self, file: str, name: str) -> tuple[int, ...]:
         folder = folder_of(file)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -30,8 +31,8 @@ UNNAMED_CLASS = "object"
 
 _ELLIPSE_POINTS = 64  # the polygon then lacks 0.2% of the area
 _IGNORED_LABEL = "__ignore__"
-_AREA_KINDS = re.compile("brush|mask|polygon|cuboid")  # they mark an object, as a point or a tag does not
-_LINE_KINDS = ("polyline", "linestrip")  # people outline objects with these too
+_AREA_KINDS = re.compile("brush|mask|polygon|cuboid")
+_MARK_KINDS = re.compile("point|skeleton|tag|region|choices|^line$")  # these say something about an object or an image
 
 Point = tuple[float, float]
 
@@ -100,6 +101,11 @@ def collect(origin: Path, images: Iterable[Labelled], problems: Problems) -> Dra
     return draft
 
 
+def shape_kind(written: str) -> str:
+    """One spelling for the name of a kind of shape."""
+    return unicodedata.normalize("NFKC", written).strip(" .\t").lower()
+
+
 def box_around(xs: Sequence[float], ys: Sequence[float]) -> tuple[float, float, float, float]:
     return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
 
@@ -154,9 +160,9 @@ def _has_form(shape: Shape) -> bool:
 
 def _is_object(shape: Shape, classes: Collection[str]) -> bool:
     """Whether a shape that was dropped leaves an object in its image without a label."""
-    if shape.kind in _LINE_KINDS:
-        return shape.label in classes
-    return _has_form(shape) or _AREA_KINDS.search(shape.kind) is not None
+    if _has_form(shape) or _AREA_KINDS.search(shape.kind):
+        return True
+    return shape.label in classes and not _MARK_KINDS.search(shape.kind)  # as with a polyline around an object
 
 
 def _enclosing(boxes: Sequence[Sequence[float]]) -> Sequence[float]:

@@ -9,7 +9,7 @@ import msgspec
 from detfit.data.formats.documents import convert, read_json
 from detfit.data.formats.draft import Draft
 from detfit.data.formats.names import folded, words
-from detfit.data.formats.shapes import UNNAMED_CLASS, Labelled, Shape, collect, ellipse
+from detfit.data.formats.shapes import UNNAMED_CLASS, Labelled, Shape, collect, ellipse, shape_kind
 from detfit.data.formats.tree import Tree
 from detfit.data.problems import Problems
 
@@ -92,7 +92,7 @@ def _text(value: object) -> str:
 
 
 def _shape(drawn: _Geometry, record: str, label: str) -> Shape:
-    kind = drawn.name.strip().lower()
+    kind = shape_kind(drawn.name)
     if kind == "polygon" and len(drawn.all_points_x) == len(drawn.all_points_y):
         points = zip(drawn.all_points_x, drawn.all_points_y, strict=True)
         return Shape(record, label, polygon=[number for point in points for number in point])

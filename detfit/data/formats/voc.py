@@ -43,7 +43,9 @@ def recognise(files: Sequence[str], tree: Tree, problems: Problems) -> list[spli
             reading.pop("val", None)
             reading["train"] = both
     # Lists without one for training only set some images apart.
-    readings = splits.joined([reading for reading in lists.values() if reading], tree, problems)
+    readings = list(lists.values())
+    if problems.repairs("split_by_folder"):
+        readings = splits.joined(readings, tree, problems)
     whole = [reading for reading in readings if "train" in reading or len(reading) > 1]
     return whole or splits.by_folder(files, tree)
 
@@ -54,7 +56,7 @@ def read(path: Path, split: str, tree: Tree, problems: Problems) -> Draft:
     files = _listed(path, tree, problems) if is_list else splits.in_folder(path, split, ".xml")
     pairs = zip(files, splits.subfolders(files), strict=True)
     draft = collect(path, (_image(file, subfolder, tree, problems) for file, subfolder in pairs), problems)
-    return replace(draft, minimal=False)
+    return replace(draft, minimal=False, from_cvat=bool(tree.with_suffix("labelmap.txt")))
 
 
 def _listed(list_file: Path, tree: Tree, problems: Problems) -> list[Path]:

@@ -15,6 +15,7 @@ from detfit.data.formats.names import (
     image_stem,
     is_derived,
     is_image,
+    is_split_name,
     path_parts,
     split_named_in,
     stem_of,
@@ -29,7 +30,7 @@ from detfit.errors import UserError
 
 _YAML = (".yaml", ".yml")
 _YAML_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-_KEY = r"""(?im)(^|[\r{{,])\s*["']?({})["']?\s*:"""
+_KEY = re.compile(r"""(?:^|[\r{,])[ \t]*["']?(\w+)["']?\s*:""", re.MULTILINE)
 _MOST_CLASSES = 100_000
 
 
@@ -39,14 +40,10 @@ def is_class_list(name: str) -> bool:
 
 def find_class_lists(tree: Tree, problems: Problems) -> list[str]:
     """Each YAML file with `names`, or else each with `nc` and a split, as a model's has not, or else one plain list."""
-    heads = {file: read_head(tree.root / file) for file in tree.with_suffix(*_YAML)}
-
-    def having(keys: str) -> list[str]:
-        return [file for file, head in heads.items() if re.search(_KEY.format(keys), head)]
-
-    files = having("(?-i:names)")
+    keys = {file: set(_KEY.findall(read_head(tree.root / file))) for file in tree.with_suffix(*_YAML)}
+    files = [file for file in keys if "names" in keys[file]]
     if not files and problems.repairs("count_without_names"):
-        files = [file for file in having("nc") if file in having("|".join(_YAML_KEYS))]
+        files = [file for file, own in keys.items() if "nc" in own and any(key.lower() in _YAML_KEYS for key in own)]
     files = [file for file in files if not is_derived(folder_of(file))] or files  # a training run keeps a copy
     return files or _plain_lists(tree)[:1]
 
@@ -87,13 +84,14 @@ def read(path: Path, split: str, tree: Tree, problems: Problems, images_folder: 
     # An export of one split may be given for another, by its folder or by the user.
     images = by_split.get(split, next(iter(by_split.values())) if len(by_split) == 1 else [])
     files = [tree.relative(image) for image in images]
+    draft.from_cvat = bool(files) and re.search(r"(^|/)obj_\w+_data/", files[0]) is not None
     labels, unlabelled = LabelFiles(tree), set()
     rows: list[Row] = []
     for position, (image_id, file, image) in enumerate(zip(ids_from_files(files), files, images, strict=True)):
         draft.images.append(DraftImage(image_id, file, path=image))
         if label_file := labels.of_image(image):
             rows += read_rows(label_file, position, categories, problems)
-        else:
+        elif os.path.exists(image):  # noqa: PTH110 (a list can name anything)
             draft.maybe_unopened.append(position)
             unlabelled.add(stem_of(file))
     draft.objects = to_objects(rows, "kpt_shape" in document, problems)
@@ -159,9 +157,9 @@ def _images_by_split(path: Path, tree: Tree, problems: Problems) -> dict[str, li
                 problems.add("absent_split", f"{split}: {entry}")
     if not declared:
         by_split = _by_darknet_lists(tree, problems) or _by_folders(tree)
-        if path.suffix.lower() in _YAML and split_named_in(tree.place_of(path)):  # one of an export for each split
-            own = [image for images in by_split.values() for image in images if image.is_relative_to(path.parent)]
-            by_split = {"train": own} if own else by_split
+        if path.suffix.lower() in _YAML and is_split_name(tree.place_of(path)):  # one of an export for each split
+            own = {split: [i for i in images if i.is_relative_to(path.parent)] for split, images in by_split.items()}
+            by_split = {split: images for split, images in own.items() if images} or by_split
     # An empty training split stays, so that no other takes its place.
     return {split: list(dict.fromkeys(images)) for split, images in by_split.items() if images or split == "train"}
 

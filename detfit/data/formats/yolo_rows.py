@@ -107,7 +107,7 @@ def _are_ids(column: np.ndarray) -> bool:
 
 def _object(row: Row, values: Sequence[float]) -> DraftObject:
     if len(values) < 4 or len(values) % 2:
-        extra = ", and not every row has such extra columns or keypoints" * (len(values) > 4)
+        extra = ", and not every row has such extra columns or keypoints" if len(values) > 4 else ""
         raise _refusal(row.file, row.line, f"it has {len(row.values) + 1} numbers{extra}")
     if any(math.isfinite(value) and abs(value) > _LARGEST_FRACTION for value in values):
         raise _refusal(row.file, row.line, "its coordinates look like pixels")
