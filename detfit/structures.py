@@ -154,6 +154,7 @@ class Sample:
     position: int
     target: ImageTruth | Instances | None = None
     seed: int = 0
+    unlabelled: frozenset[int] = frozenset()  # classes that it may show without a label
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,7 @@ class Batch:
         targets: Each image's truth; empty at inference.
         seeds: A seed for each image's random draws, which does not depend on the rank or on the other images.
         positions: Each image's position in its split.
+        unlabelled: For each image, the classes that its source does not label. They are no background there.
     """
 
     images: Tensor
@@ -173,6 +175,7 @@ class Batch:
     targets: Sequence[Instances]
     seeds: list[int]
     positions: list[int]
+    unlabelled: Sequence[frozenset[int]] = ()
 
     @classmethod
     def collate(cls, samples: Sequence[Sample], padded: Size) -> Self:
@@ -186,7 +189,8 @@ class Batch:
             if sample.target is not None
         ]
         targets = BatchTruth.of(truths) if truths else []
-        return cls(images, sizes, targets, [s.seed for s in samples], [s.position for s in samples])
+        seeds, positions = [sample.seed for sample in samples], [sample.position for sample in samples]
+        return cls(images, sizes, targets, seeds, positions, [sample.unlabelled for sample in samples])
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -197,9 +201,17 @@ class Batch:
             return [self]
         images = (image[:, :height, :width] for image, (height, width) in zip(self.images, self.sizes, strict=True))
         targets: Sequence[Instances | None] = self.targets or [None] * len(self)
-        samples = list(map(Sample, images, self.positions, targets, self.seeds))
+        unlabelled = self.unlabelled or [frozenset()] * len(self)
+        samples = list(map(Sample, images, self.positions, targets, self.seeds, unlabelled))
         padded = self.images.shape[2], self.images.shape[3]
         return [self.collate(samples[first : first + most], padded) for first in range(0, len(self), most)]
+
+    def unlabelled_mask(self, class_count: int) -> Tensor | None:
+        """`unlabelled` as (B, C) bool on the images' device, or None if every image has every class labelled."""
+        if not any(self.unlabelled):
+            return None
+        flags = [[label in own for label in range(class_count)] for own in self.unlabelled]
+        return on_device(flags, self.images.device)
 
     @property
     def truth(self) -> BatchTruth:

@@ -1,7 +1,7 @@
 """From a config to a detector: for the first time, with its downloads, or again from stored weights."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,14 @@ from detfit.messages import listing, logger
 from detfit.models.backbones import check_backbone
 from detfit.models.detector import Detector
 from detfit.models.norms import settle_norms, untrained_batch_norms
-from detfit.models.pretrained import load_matching, named_as_in, read_tensor_file, state_dict_in
+from detfit.models.pretrained import (
+    load_matching,
+    misfit_prefixes,
+    named_as_in,
+    prefix_of,
+    read_tensor_file,
+    state_dict_in,
+)
 from detfit.models.rcnn.coco_weights import COCO_CLASSES, download_coco_weights
 from detfit.models.rcnn.model import Rcnn
 from detfit.models.timm_backbones import timm_backbone
@@ -66,19 +73,33 @@ def pretrained_classes(config: Config, network: dict[str, Any] | None) -> list[s
 
 def build_detector(config: Config, spec: ModelSpec, initial: InitialWeights | None = None) -> Detector:
     """A model to start a run with: seeded, and filled from `initial` or else with the weights that the config names."""
-    initial = initial or _pretrained_detector(config, spec)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        model = _construct(config, spec, pretrained=not (initial and any("backbone." in n for n in initial.tensors)))
-        tensors = named_as_in(model, initial.tensors) if initial else {}
-        replaced = [] if model.live_batch_norm else untrained_batch_norms(model, tensors)
-        settle_norms(model, tensors)
-    if initial is not None:
-        report = load_matching(model, tensors, spec.classes, initial.classes, initial.origin)
-        logger.info(f"{initial.origin}: {report}")
+    given = initial or _pretrained_detector(config, spec)
+    has_backbone = given is not None and any("backbone." in name for name in given.tensors)
+    model, replaced = _seeded(config, spec, given.tensors if given else {}, pretrained=not has_backbone)
+    if given is not None:
+        tensors = named_as_in(model, given.tensors)
+        filled: tuple[str, ...] = ()
+        backbone = prefix_of(model, getattr(model, "backbone", nn.Identity()))
+        if has_backbone and backbone in misfit_prefixes(model, tensors):
+            logger.info(f"{given.origin} has another backbone, so this one starts from its own weights.")
+            model, replaced = (build_detector(config, spec), []) if initial else _seeded(config, spec, {}, True)
+            filled = (backbone,)
+        report = load_matching(model, tensors, spec.classes, given.classes, given.origin, filled)
+        logger.info(f"{given.origin}: {report}")
     if replaced:
         logger.warning(f"Untrained BatchNorm depends on the rank count, so GroupNorm replaces {listing(replaced, 3)}.")
     return model
+
+
+def require_ignoring(model: Detector, unlabelled: Mapping[str, Sequence[str]]) -> None:
+    """`unlabelled` has, by source, the classes that it does not label."""
+    if unlabelled and not model.ignores_unlabelled:
+        source, classes = next(iter(unlabelled.items()))
+        raise UserError(
+            f"{source} does not label {listing(classes)}, and this model would learn them as background on its images. "
+            "If they show none, set data.undeclared_classes=background. Otherwise keep the shared classes with "
+            "data.classes, or choose one of detfit's R-CNNs or a transformers model."
+        )
 
 
 def rebuild_detector(config: Config, spec: ModelSpec, weights: Mapping[str, Tensor]) -> Detector:
@@ -137,6 +158,19 @@ def _pretrained_detector(config: Config, spec: ModelSpec) -> InitialWeights | No
     if isinstance(model, RcnnModel) and model.coco:
         return InitialWeights("torchvision's COCO weights", download_coco_weights(model.masks), classes)
     return None
+
+
+def _seeded(
+    config: Config, spec: ModelSpec, incoming: Mapping[str, Tensor], pretrained: bool
+) -> tuple[Detector, list[str]]:
+    """A model whose norms suit the `incoming` weights, and the BatchNorm layers that it has had replaced."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        model = _construct(config, spec, pretrained)
+        tensors = named_as_in(model, incoming)
+        replaced = [] if model.live_batch_norm else untrained_batch_norms(model, tensors)
+        settle_norms(model, tensors)
+    return model, replaced
 
 
 def _construct(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:

@@ -29,6 +29,7 @@ class Detector(nn.Module, ABC):
 
     pad_multiple: int = PAD_MULTIPLE
     live_batch_norm: bool = False  # set from `batch_norm=live`
+    ignores_unlabelled: bool = False  # whether `losses` heeds `batch.unlabelled`
 
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -44,6 +45,11 @@ class Detector(nn.Module, ABC):
     def class_rows(self) -> dict[str, ClassRows]:
         """The entries of the state dict whose rows are classes, so that known classes can be carried over by name."""
         return {}
+
+    def parts(self) -> list[nn.Module]:
+        """The modules that take weights from a file whole or not at all. Every other layer does so by itself."""
+        backbone = getattr(self, "backbone", None)
+        return [] if backbone is None else [backbone]
 
     def layers_to_compile(self) -> tuple[Sequence[nn.Module], Sequence[nn.Module]]:
         """For `compile=true`, two lists of layers.

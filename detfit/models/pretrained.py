@@ -11,13 +11,15 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from detfit.errors import UserError, first_line
 from detfit.messages import listing
 from detfit.models.detector import ClassRows, Detector
 
 _WRAPPER_PREFIXES = re.compile(r"^((module|model|_orig_mod)\.)+")
+_NUMBERS = re.compile(r"\d+")
+_BATCH_COUNT = "num_batches_tracked"
 _LEAST_LOADED_SHARE = 0.1
 
 
@@ -88,7 +90,7 @@ class LoadReport:
         if self.carried_classes is not None:
             lines.append(f"classes carried over by name: {listing(self.carried_classes) or 'none'}")
         if self.fresh:
-            lines.append(f"not loaded (absent, or of another shape): {listing(self.fresh)}")
+            lines.append(f"not loaded (absent, or in a part that does not fit whole): {listing(self.fresh)}")
         if self.unused:
             lines.append(f"not used from the file: {listing(self.unused)}")
         return "\n  ".join(lines)
@@ -100,30 +102,63 @@ def load_matching(
     classes: Sequence[str],
     old_classes: Sequence[str] | None,
     origin: str,
+    filled: tuple[str, ...] = (),
 ) -> LoadReport:
-    """Load what fits. Rows of the class heads move with their names, where `old_classes` fits the heads."""
+    """Load the parts and layers that fit whole. Rows of the class heads move with their names in `old_classes`.
+
+    `filled` has the prefixes of parts that have other weights already, and so need none of these.
+    """
     state, report = model.state_dict(), LoadReport()
     heads = model.class_rows() if old_classes is not None else {}
-    pairs = matching_classes(classes, old_classes or ())
+    pairs, misfits = matching_classes(classes, old_classes or ()), misfit_prefixes(model, weights)
     fitting: dict[str, Tensor] = {}
     for name, own in state.items():
-        given = weights.get(name)
+        given = None if name.startswith(misfits) else weights.get(name)
         extra_rows = heads[name].each * (len(old_classes or ()) - len(classes)) if name in heads else None
         if given is not None and extra_rows is not None and given.shape == (len(own) + extra_rows, *own.shape[1:]):
             fitting[name] = _carry_rows(own, given, heads[name], pairs)
             report.carried_classes = [classes[new] for new in pairs]
         elif given is not None and given.shape == own.shape:
             fitting[name] = given
-        if not name.endswith("num_batches_tracked"):
+        if not name.endswith(_BATCH_COUNT):
             (report.loaded if name in fitting else report.fresh).append(name)
     report.unused = [name for name in weights if name not in fitting]
-    if len(report.loaded) < _LEAST_LOADED_SHARE * (len(report.loaded) + len(report.fresh)):
+    wanted = [name for name in report.fresh if not name.startswith(filled)]
+    if not report.loaded or len(report.loaded) < _LEAST_LOADED_SHARE * (len(report.loaded) + len(wanted)):
         raise UserError(
             f"{origin} matches almost nothing in this model: {report}\nChoose the model and backbone that it was "
             "trained with. Weights for the backbone alone go in backbone.weights."
         )
     model.load_state_dict(fitting, strict=False)
     return report
+
+
+def prefix_of(model: Detector, part: nn.Module) -> str:
+    """What the names of a part's tensors begin with."""
+    return next((f"{name}." for name, module in model.named_modules() if module is part), "")
+
+
+def misfit_prefixes(model: Detector, weights: Mapping[str, Tensor]) -> tuple[str, ...]:
+    """The parts and layers that `weights` would fill only partly, or from a network that is deeper.
+
+    Tensors of two networks can agree in name and shape, and still mean nothing to each other.
+    """
+    state, heads = model.state_dict(), model.class_rows()
+
+    def fits(name: str) -> bool:
+        first_axis = 1 if name in heads else 0  # a class head may have other rows
+        return name in weights and weights[name].shape[first_axis:] == state[name].shape[first_axis:]
+
+    unfilled = [name for name in state if not name.endswith(_BATCH_COUNT) and not fits(name)]
+    patterns = {_NUMBERS.sub("", name) for name in state}
+    extra = [name for name in weights if name not in state and not name.endswith(_BATCH_COUNT)]
+    # A further block, or statistics where the model has GroupNorm. A classifier's own last layer is neither.
+    surplus = [name for name in extra if _NUMBERS.sub("", name) in patterns or name.endswith("running_var")]
+    layers = [name.rpartition(".")[0] for name in unfilled + surplus]
+    leaves = {name for name, module in model.named_modules() if name and not any(module.children())}
+    parts = [prefix for part in model.parts() if (prefix := prefix_of(model, part))]
+    misfits = [prefix for prefix in parts if any(name.startswith(prefix) for name in unfilled + surplus)]
+    return (*misfits, *(f"{layer}." for layer in layers if layer in leaves))
 
 
 def matching_classes(classes: Sequence[str], others: Sequence[str]) -> dict[int, int]:

@@ -66,6 +66,10 @@ class TorchvisionDetector(Detector):
             results.append(objects[objects.labels >= 0])
         return results
 
+    def parts(self) -> list[nn.Module]:
+        ends = ("backbone.fpn", "head.conv", "roi_heads.box_head", "roi_heads.mask_head")
+        return [self.backbone, *(module for name, module in self.model.named_modules() if name.endswith(ends))]
+
     def class_rows(self) -> dict[str, ClassRows]:
         return {f"model.{name}.{part}": rows for name, rows in _CLASS_ROWS.items() for part in ("weight", "bias")}
 

@@ -2,6 +2,7 @@ import argparse
 
 import pytest
 import safetensors.torch
+import timm
 import torch
 
 from detfit.errors import UserError
@@ -66,3 +67,33 @@ def test_a_useless_or_unsafe_file_is_refused(tmp_path, content, complaint):
     torch.save(content, tmp_path / "w.pth")
     with pytest.raises(UserError, match=complaint):
         started_from("w.pth")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "same_pyramid"),
+    [("resnet18", "resnet26", False), ("resnet18", "resnet10t", True), ("resnet34", "resnet18", True)],
+    ids=["other shapes", "other names", "a deeper network with the same shapes"],
+)
+def test_another_backbone_starts_from_its_own_weights(tmp_path, before, after, same_pyramid):
+    old = tiny_model("seed=5", f"backbone.name={before}").state_dict()
+    torch.save(old, tmp_path / "old.pth")
+    published = timm.create_model(after).state_dict()
+    torch.save({name: tensor + 1 for name, tensor in published.items()}, tmp_path / "backbone.pth")
+    settings = f"backbone.name={after}", "backbone.weights=backbone.pth"
+    own, config, spec = (
+        tiny_model(*settings).state_dict(),
+        tiny_config(*settings, "init_from=old.pth"),
+        ModelSpec(CLASSES, [], 100),
+    )
+    weights = build_detector(config, spec, initial_weights(config, spec)).state_dict()
+    assert torch.equal(weights["backbone.body.layer1.0.bn1.running_var"], published["layer1.0.bn1.running_var"] + 1)
+    for name, tensor in weights.items():
+        is_new = name.startswith("backbone.") or (name.startswith("fpn.") and not same_pyramid)
+        assert torch.equal(tensor, (own if is_new else old)[name]), name
+
+
+def test_a_head_of_another_depth_is_not_loaded_in_part(tmp_path):
+    torch.save(old := tiny_model("seed=5", "model.box_layers=[32,32]").state_dict(), tmp_path / "old.pth")
+    fresh = tiny_model().state_dict()
+    for name, tensor in started_from("old.pth").items():
+        assert torch.equal(tensor, (fresh if name.startswith("roi_heads.box_head.") else old)[name]), name

@@ -1,5 +1,6 @@
 """The box head and the mask head. Each runs once over all of a batch's regions. Class 0 is the background here."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -90,9 +91,13 @@ class RegionHeads(nn.Module):
         logits = self.mask_predictor(self.mask_head(self._pool(features, images, boxes, _MASK_SIDE)))
         return pick(logits, classes).float()
 
-    def box_losses(self, features: FeatureMaps, regions: Regions) -> dict[str, LossTerm]:
+    def box_losses(self, features: FeatureMaps, regions: Regions, unlabelled: Tensor | None) -> dict[str, LossTerm]:
+        """A region without a label may show any of its image's (B, C) `unlabelled` classes, so those get no loss."""
         logits, deltas = self.score_boxes(features, image_numbers(regions.real), regions.boxes.flatten(0, 1))
         classes = regions.classes.flatten()
+        if unlabelled is not None:
+            ignored = F.pad(unlabelled, (1, 0))[:, None] & (regions.classes == 0)[:, :, None]
+            logits = logits.masked_fill(ignored.flatten(0, 1), -math.inf)
         box = box_loss(pick(deltas, classes).view_as(regions.deltas), regions.deltas, regions.classes > 0)
         return {
             "class": LossTerm.of(-pick(logits.log_softmax(dim=1), classes).view_as(box), regions.real),

@@ -22,6 +22,7 @@ class Rcnn(Detector):
     """Layers run under autocast and their outputs are cast to float32 at once, so all geometry is float32."""
 
     traceable = True
+    ignores_unlabelled = True
 
     def __init__(self, backbone: Backbone, class_count: int, max_detections: int, config: RcnnModel) -> None:
         super().__init__()
@@ -36,6 +37,7 @@ class Rcnn(Detector):
         for part in (self.fpn, self.rpn, self.roi_heads):
             channels_last(part)
         self.config, self.max_detections, self.score_threshold = config, max_detections, config.score_threshold
+        self.class_count = class_count
         self.pad_multiple = max(self.pad_multiple, strides[-1])
         # Crowded images need more proposals than detections.
         self.train_proposals = max(config.proposals, 2 * max_detections)
@@ -48,7 +50,7 @@ class Rcnn(Detector):
         terms = self.rpn.losses(features, scores.anchors, truth.boxes, seeds)
         proposals = self.rpn.propose(scores, self._sizes(batch), self.train_proposals)
         regions = assign_regions(proposals, truth, seeds, self.config.rois_per_image)
-        terms |= self.roi_heads.box_losses(features, regions)
+        terms |= self.roi_heads.box_losses(features, regions, batch.unlabelled_mask(self.class_count))
         if self.config.masks:
             terms["mask"] = self.roi_heads.mask_loss(features, regions, truth)
         return {name: self.normalise(term) for name, term in terms.items()}
@@ -102,6 +104,10 @@ class Rcnn(Detector):
         heads = self.roi_heads
         fixed = [self.backbone, self.fpn, self.rpn.head, heads.box_head]
         return fixed, [heads.mask_head] if self.config.masks else []
+
+    def parts(self) -> list[nn.Module]:
+        parts = [self.backbone, self.fpn, self.rpn.head.conv, self.roi_heads.box_head]
+        return [*parts, self.roi_heads.mask_head] if self.config.masks else parts
 
     def class_rows(self) -> dict[str, ClassRows]:
         layers = {"box_predictor.cls_score": 1, "box_predictor.bbox_pred": 4, "mask_predictor.mask_fcn_logits": 1}

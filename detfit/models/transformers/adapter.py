@@ -24,6 +24,8 @@ _CLASS_LAYERS = re.compile(r"(class_labels_classifier|class_embed(\.\d+)?|enc_sc
 class TransformersDetector(Detector):
     """DETR is told where the padding is, and its boxes are fractions of the image. The others see the padded canvas."""
 
+    ignores_unlabelled = True
+
     def __init__(
         self,
         config: TransformersModel,
@@ -65,6 +67,8 @@ class TransformersDetector(Detector):
                 below, right = (batch.images.shape[axis] - target.masks.shape[axis] for axis in (-2, -1))
                 label["masks"] = F.pad(target.masks, (0, right, 0, below))
             labels.append(label)
+        if (unlabelled := batch.unlabelled_mask(self.class_count)) is not None:
+            labels = [label | {"unlabelled": own} for label, own in zip(labels, unlabelled, strict=True)]
         loss = self.network(**self._inputs(batch), labels=labels).loss
         if not self.is_detr:
             # A focal loss is divided by the group's own box count, so a group of negatives would outweigh all others.
@@ -101,6 +105,10 @@ class TransformersDetector(Detector):
             return Instances(corners, labels, scores=scores)
         regions = torch.cat([frame.new_zeros(2), frame[:2]]).expand(len(scores), 4)
         return Instances(corners, labels, masks[queries].float().sigmoid(), scores, regions)
+
+    def parts(self) -> list[nn.Module]:
+        ends = ("model.encoder", "model.decoder")
+        return [self.backbone, *(module for name, module in self.network.named_modules() if name.endswith(ends))]
 
     def class_rows(self) -> dict[str, ClassRows]:
         heads = {name: tensor for name, tensor in self.state_dict().items() if _CLASS_LAYERS.search(name)}

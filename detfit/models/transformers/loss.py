@@ -9,9 +9,17 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers.loss import loss_for_object_detection, loss_lw_detr, loss_rf_detr
+from torch.nn import functional as F
+from transformers.loss import loss_for_object_detection, loss_lw_detr, loss_rf_detr, loss_rt_detr
 
 from detfit.models.detector import as_float32, float32
+
+_CLASS_LOSSES = (
+    (loss_for_object_detection.ImageLoss, "loss_labels"),
+    (loss_rt_detr.RTDetrLoss, "loss_labels_vfl"),
+    (loss_lw_detr.LwDetrImageLoss, "loss_labels"),
+)
+_NEVER = -60.0  # a logit whose probability adds nothing to a loss, and still has a logarithm in float32
 
 
 def local_float32(loss_function: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,6 +48,24 @@ def local_float32(loss_function: Callable[..., Any]) -> Callable[..., Any]:
             for module in (loss_lw_detr, loss_rf_detr):
                 patched.enter_context(patch.object(module, "_is_torch_distributed_initialized", bool))
             patched.enter_context(patch.object(loss_rf_detr.RfDetrImageLoss, "loss_masks", scalar_mask_losses))
+            for criterion, name in _CLASS_LOSSES if "unlabelled" in labels[0] else ():
+                patched.enter_context(patch.object(criterion, name, _ignoring_unlabelled(getattr(criterion, name))))
             return loss_function(logits.float(), labels, device, boxes.float(), *as_float32(more), **as_float32(named))
+
+    return wrapped
+
+
+def _ignoring_unlabelled(class_loss: Callable[..., Any]) -> Callable[..., Any]:
+    """A query that matches no object may show any class that its image has no labels for, so those get no loss."""
+
+    def wrapped(criterion: Any, outputs: Any, targets: Any, matches: Any, box_count: float) -> dict[str, Tensor]:
+        logits = outputs["logits"]
+        unlabelled = torch.stack([target["unlabelled"] for target in targets])
+        unlabelled = F.pad(unlabelled, (0, logits.shape[2] - unlabelled.shape[1]))  # DETR's "no object"
+        ignored = unlabelled[:, None].repeat(1, logits.shape[1], 1)
+        for own, (queries, _) in zip(ignored, matches, strict=True):
+            own[queries] = False
+        masked = {**outputs, "logits": logits.masked_fill(ignored, _NEVER)}
+        return class_loss(criterion, masked, targets, matches, box_count)
 
     return wrapped
