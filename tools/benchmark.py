@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import annotations, feeding, growth, strategy, training, validation
+from benchmarks import annotations, feeding, fingerprints, growth, strategy, training, validation
 from benchmarks.measuring import Options
 
 WITH_DATASET = (
@@ -19,6 +19,7 @@ GENERATED = (
     feeding.operations,
     validation.validation,
     annotations.opening,
+    fingerprints.fingerprints,
     annotations.sharing,
     growth.growth,
     strategy.safe_ddp,

@@ -58,6 +58,16 @@ class TransformParams:
         colour = (brightness, contrast, saturation) if config.colour else None
         return cls(resized, size, top, left, flip, colour, resize.antialias)
 
+    def fitted_to(self, actual: Size, planned: Size) -> "TransformParams":
+        """For an image of another size than these were drawn for. It keeps its shape, and takes no more room."""
+        if actual == planned:
+            return self
+        factor = min(self.resized[0] / actual[0], self.resized[1] / actual[1])
+        height, width = (max(1, round(side * factor)) for side in actual)
+        size = min(self.size[0], height), min(self.size[1], width)
+        top, left = min(self.top, height - size[0]), min(self.left, width - size[1])
+        return replace(self, resized=(height, width), size=size, top=top, left=left)
+
     def image(self, original: Image.Image) -> Tensor:
         """(3, H, W) uint8."""
         image = F.resize_image(F.pil_to_tensor(original), list(self.resized), antialias=self.antialias)

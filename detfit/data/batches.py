@@ -128,7 +128,7 @@ class TrainingBatches:
         donor = int(random.integers(len(self.reader.split)))
         try:
             transform = self._transform(donor, self.resize, random.uniform(*self.augment.scale), random)
-            return copy_paste(sample, self.reader.sample(donor, transform), random)
+            return copy_paste(sample, self.reader.sample(donor, transform, sample.seed), random)
         except UnreadableImageError:  # reported in its own step
             return sample
 

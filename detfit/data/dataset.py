@@ -1,6 +1,5 @@
 """A dataset after intake: one class list, and each source's splits."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from detfit.data.formats.names import folder_of, stem_of
-from detfit.data.index import Split, UserId
+from detfit.data.index import SourceInfo, Split, UserId
 from detfit.data.problems import Problems
 from detfit.data.scaling import Scaling
 from detfit.errors import UserError
-from detfit.messages import listing, logger
+from detfit.messages import listing
 
 COCO_MAX_DETECTIONS = 100
 
@@ -47,6 +45,12 @@ class Dataset:
         most = max(_most_objects(split, tile) for split in self.splits.values())
         return max(1, math.ceil(most / COCO_MAX_DETECTIONS)) * COCO_MAX_DETECTIONS
 
+    @property
+    def unlabelled_classes(self) -> dict[str, list[str]]:
+        """By source, the classes that it does not label. Sources that label them all are left out."""
+        sources = [source for split in self.splits.values() for source in split.sources if source.unlabelled]
+        return {source.name: [self.classes[label] for label in sorted(source.unlabelled)] for source in sources}
+
     def fingerprint(self) -> dict[str, Any]:
         """What a resume and the ranks compare: the classes, and the counts and a digest of what a run reads."""
         used = {name: split for name, split in self.splits.items() if name != "test"}
@@ -63,16 +67,23 @@ class Dataset:
         names = list(dict.fromkeys(names))
         old_labels = [self.classes.index(name) for name in names]
         new_labels = [names.index(name) if name in names else -1 for name in self.classes]
-        splits = {}
-        for name, split in self.splits.items():
-            sources = [replace(s, category_ids=tuple(s.category_ids[old] for old in old_labels)) for s in split.sources]
-            splits[name] = split.relabel(new_labels, sources)
+
+        def narrowed(source: SourceInfo) -> SourceInfo:
+            unlabelled = frozenset(new for new, old in enumerate(old_labels) if old in source.unlabelled)
+            ids = tuple(source.category_ids[old] for old in old_labels)
+            return replace(source, category_ids=ids, unlabelled=unlabelled)
+
+        splits = {name: s.relabel(new_labels, list(map(narrowed, s.sources))) for name, s in self.splits.items()}
         return replace(self, classes=tuple(names), splits=splits)
 
     def require_trainable(self, masks: bool) -> None:
         """The verdict of both `train` and `check`, for a dataset with its validation split held out."""
+        self.problems.raise_refusals()
         if "train" not in self.splits:
-            raise UserError("The dataset has no training split. Name its annotations with data.train.annotations.")
+            raise UserError(
+                "The dataset has no training split. Name its annotations with data.train.annotations. To train on a "
+                "set that is named val or test, set data.ignore_problems=[no_training_split]."
+            )
         for name in ("train", "val"):
             self.require_objects(name, masks)
 
@@ -101,32 +112,3 @@ def _most_objects(split: Split, tile: int | None) -> int:
     cells = np.c_[objects.images, (objects.boxes[:, :2] + objects.boxes[:, 2:] / 2) // tile]
     # A tile can lie across the grid's lines, and it also sees the objects that reach into it.
     return min(most, 2 * int(np.unique(cells, axis=0, return_counts=True)[1].max()))
-
-
-def source_image(file: str) -> str:
-    """The name that an image shares with its augmented copies, which Roboflow calls `name_jpg.rf.<hash>.jpg`."""
-    return stem_of(file).partition(".rf.")[0]
-
-
-def hold_out(train: Split, share: float) -> tuple[Split, Split]:
-    """Divide one source into training and validation by a hash of each source image's name.
-
-    The seed plays no part, and an image stays on its side as the dataset grows.
-    """
-    files = [train.images.files.string(position) for position in range(len(train))]
-    for with_folder in (False, True):  # the folder counts only where it alone tells the images apart
-        names = [f"{folder_of(file)}/" * with_folder + source_image(file) for file in files]
-        digests = [hashlib.sha256(name.encode(errors="surrogatepass")).digest() for name in names]
-        draws = np.array([int.from_bytes(digest[:6]) / 2**48 for digest in digests])
-        if len(labelled := np.unique(draws[train.objects_per_image() > 0])) > 1:
-            break
-    else:
-        logger.warning(f"{train.sources[0].name} has too few labelled images to hold any out for validation.")
-        return train, train.keep_images(np.zeros(len(train), bool))
-    # However the hashes of a small dataset fall, each side gets an image with objects.
-    held = (draws < min(share, labelled[-1])) | (draws == labelled[0])
-    logger.info(
-        f"{train.sources[0].name} has no validation split: {held.sum()} of its {len(train)} training images are held "
-        f"out, by a hash of their names (data.holdout={share})."
-    )
-    return train.keep_images(~held), train.keep_images(held)

@@ -12,7 +12,6 @@ import numpy as np
 from detfit.data.fingerprints import DIGEST_BYTES, THUMBNAIL_SIZE, appearance_of, digest_of, from_records
 from detfit.data.images import MAX_PIXELS, UnreadableImageError, decode
 from detfit.data.index import Split
-from detfit.data.own import OpenDatasets
 from detfit.messages import progress_bar
 from detfit.storage import atomic_write, cache_folder
 
@@ -28,15 +27,13 @@ def read_fingerprints(split: Split, decoded: bool, only: np.ndarray | None = Non
 
     `only` says for each image whether to read it. The others get a record of zeros.
     """
-    records, own = [b""] * len(split), OpenDatasets()
+    records = [b""] * len(split)
     paths, wanted = split.paths(), np.ones(len(split), bool) if only is None else only
     for number, source in enumerate(split.sources):
         files = []
         for position in np.flatnonzero(wanted & (split.images.sources == number)).tolist():
             if source.datasets and (record := source.fingerprints.get(split.images.files.string(position))):
                 records[position] = record
-            elif source.datasets and (item := own.item(split, position)):
-                records[position] = item.fingerprint()
             else:
                 files.append(position)
         file_paths = [paths[position] for position in files]

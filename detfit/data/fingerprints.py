@@ -109,10 +109,10 @@ def copy_pairs(fingerprints: np.ndarray, similar: np.ndarray) -> np.ndarray:
     return pairs[~shows_fixed_scene[pairs].any(axis=1)]
 
 
-def has_copy_in(fingerprints: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each of `fingerprints`, whether `others` has the same file or a copy of the picture."""
+def copies_in(fingerprints: np.ndarray, others: np.ndarray) -> dict[int, int]:
+    """By row of `fingerprints`, a row of `others` that is the same file or a copy of the picture."""
     both = np.concatenate([fingerprints, others])
+    rows = {digest: row for row, digest in enumerate(others["digest"].tolist()) if digest}
     pairs = both["digest"][copy_pairs(both, similar_pairs(both))]
-    known = others["digest"][others["digest"] != 0]
-    copies = pairs[np.isin(pairs, known).any(axis=1)]
-    return np.isin(fingerprints["digest"], np.concatenate([known, copies.ravel()]))
+    copied = {one: rows[other] for one, other in np.vstack([pairs, pairs[:, ::-1]]).tolist() if other in rows} | rows
+    return {row: copied[digest] for row, digest in enumerate(fingerprints["digest"].tolist()) if digest in copied}

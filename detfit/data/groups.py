@@ -15,7 +15,8 @@ from detfit.data.formats.names import folded, folder_of, path_parts, split_named
 
 _MANY = 5  # this many folders or series are more likely subjects than kinds of image
 _LEAST_FRAMES = 6  # for the pictures to show that a series is a clip
-_FRAME_DISTANCE_SHARE = 0.7  # of the distance between far pictures; for unrelated photos it is about 1
+_FURTHER_FRAMES = 15
+_FRAME_DISTANCE_SHARE = 0.7  # of the distance between pictures that far apart; for unrelated photos it is about 1
 
 _NUMBERED = re.compile(r"(|.*[^a-z0-9]|(?:.*[^a-z0-9])?[a-z]+|.*[g-z])(\d+)[^a-z0-9]*(?:(?:jpe?g|png|bmp|tiff?))?")
 _SUBJECT = re.compile(r"(?<![a-z])(patient|case|subject|study|participant|specimen)[ _-]?\d+")
@@ -87,12 +88,16 @@ def clip_keys(files: Sequence[str], fingerprints: np.ndarray, classes: Collectio
 
 
 def _is_continuous(frames: np.ndarray) -> bool:
-    """Whether each picture is much more like the next than like one from far along the series."""
+    """Whether each picture is much more like the next than like one a little further on.
+
+    One from far along would not do: photos that are sorted by place or by class differ more from those too.
+    """
     sketches = frames["sketch"][contrast(frames) > 0].astype(np.float32)
     if len(sketches) < _LEAST_FRAMES:
         return False
     near = np.linalg.norm(np.diff(sketches, axis=0), axis=1)
-    far = np.linalg.norm(sketches - np.roll(sketches, len(sketches) // 2, axis=0), axis=1)
+    lag = min(_FURTHER_FRAMES, len(sketches) // 2)
+    far = np.linalg.norm(sketches[lag:] - sketches[:-lag], axis=1)
     # Not the median: photos that were each taken twice have every other distance near zero.
     return bool(np.quantile(near, 0.7) < _FRAME_DISTANCE_SHARE * np.median(far))
 

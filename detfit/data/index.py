@@ -121,6 +121,7 @@ class SourceInfo:
     category_ids: tuple[UserId, ...]
     datasets: Mapping[str, Target] = field(default_factory=dict)  # the user's own, by split
     fingerprints: Mapping[str, bytes] = field(default_factory=dict)  # of those datasets' items, by name
+    unlabelled: frozenset[int] = frozenset()  # classes of other sources, which this one's images may show
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,12 @@ class Split:
         objects = replace(objects, images=(np.cumsum(keep) - 1)[objects.images])
         return replace(self, images=self.images.take(np.flatnonzero(keep)), objects=objects)
 
+    def without_empty_sources(self) -> "Split":
+        """An epoch draws from every source of the training split."""
+        used, numbers = np.unique(self.images.sources, return_inverse=True)
+        sources = tuple(self.sources[number] for number in used.tolist())
+        return replace(self, images=replace(self.images, sources=numbers), sources=sources)
+
     def relabel(self, new_labels: Sequence[int], sources: Sequence[SourceInfo]) -> "Split":
         """Give class `i` the label `new_labels[i]`, dropping its objects where that is -1."""
         objects = replace(self.objects, labels=np.asarray(new_labels, np.int64)[self.objects.labels])
@@ -201,6 +208,8 @@ class Split:
         """Changes with the file names, the annotations and the sampling weights, but not when the dataset moves."""
         names = [self.images.files.string(position).rpartition("/")[2] for position in range(len(self))]
         digest = hashlib.sha256(json.dumps([names, [source.weight for source in self.sources]]).encode())
+        if any(source.unlabelled for source in self.sources):
+            digest.update(json.dumps([sorted(source.unlabelled) for source in self.sources]).encode())
         for column in (self.images.sizes, self.images.sources, *vars(self.objects).values()):
             for array in (column.values, column.offsets) if isinstance(column, Ragged) else (column,):
                 digest.update(np.ascontiguousarray(array).reshape(-1).data)

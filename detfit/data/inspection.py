@@ -1,6 +1,5 @@
 """The checks that need every image to be read, which `check` does and `train` does not wait for."""
 
-import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,10 +11,11 @@ from torchvision.transforms.v2 import functional as F
 
 from detfit.config.schema import Config
 from detfit.data.batches import TrainingBatches
-from detfit.data.dataset import Dataset, source_image
+from detfit.data.dataset import Dataset
 from detfit.data.drawing import contact_sheet, draw, shapes_of_target
 from detfit.data.images import UnreadableImageError
 from detfit.data.index import Split
+from detfit.data.leaks import find_leaked_images
 from detfit.data.plan import Sharding, StepPlan, Timeline
 from detfit.data.samples import SampleReader
 from detfit.data.sides import flipped_labels
@@ -24,17 +24,15 @@ from detfit.structures import Resize, Size
 
 _SHEET_IMAGES = 16
 _SHEET_SIDE = 400
-_STRIP_ROWS = 1024
 _COCO_AREA_BOUNDS = (32**2, 96**2)
 
 
 def decode_everything(dataset: Dataset, threads: int, on_image: Callable[[], object]) -> Dataset:
     """The dataset without its unreadable images. Those, and images that leak between splits, join its problems."""
     splits = {}
-    digests: dict[str, list[bytes]] = {}
     with ThreadPoolExecutor(threads) as pool:  # Pillow decodes without the GIL
         for name, split in dataset.splits.items():
-            readable, digests[name] = np.ones(len(split), bool), []
+            readable = np.ones(len(split), bool)
             read = partial(_read, SampleReader(split, dataset.apply_exif))
             # A user's dataset need not be safe in threads.
             mapped = map if any(source.datasets for source in split.sources) else pool.map
@@ -43,14 +41,13 @@ def decode_everything(dataset: Dataset, threads: int, on_image: Callable[[], obj
                 if isinstance(result, str):
                     dataset.problems.add("unreadable_image", f"{split.name(position)} ({result})")
                     readable[position] = False
-                    continue
-                digests[name].append(result[1])
-                if result[0] != split.size(position):
+                elif result != split.size(position):
                     dataset.problems.add("rescaled_image", split.name(position))
             splits[name] = split.keep_images(readable)
-    checked = replace(dataset, splits=splits)
-    _find_leaks(checked, digests)
-    return checked
+    if "train" in splits:
+        leaked = find_leaked_images(splits)
+        dataset.problems.add_many("leaked_image", len(leaked), leaked.values())
+    return replace(dataset, splits=splits)
 
 
 def object_sizes(split: Split) -> dict[str, int]:
@@ -83,35 +80,10 @@ def augmented_sheet(dataset: Dataset, config: Config) -> Image.Image:
     return contact_sheet(pictures)
 
 
-def _read(reader: SampleReader, position: int) -> tuple[Size, bytes] | str:
-    """The image's size and a digest of its pixels, or why it cannot be read."""
+def _read(reader: SampleReader, position: int) -> Size | str:
+    """The image's size, or why it cannot be read."""
     try:
         image = reader.image(position)
     except UnreadableImageError as error:
         return str(error)
-    return (image.height, image.width), _digest(image)
-
-
-def _digest(image: Image.Image) -> bytes:
-    """Strip by strip, because `tobytes` holds two more copies of what it is given."""
-    digest = hashlib.sha256()
-    for top in range(0, image.height, _STRIP_ROWS):
-        digest.update(image.crop((0, top, image.width, min(top + _STRIP_ROWS, image.height))).tobytes())
-    return digest.digest()
-
-
-def _find_leaks(dataset: Dataset, digests: dict[str, list[bytes]]) -> None:
-    """Equal pixels, or one Roboflow source image. Equal names alone prove nothing: many datasets count from 1.jpg."""
-
-    def marks(name: str, position: int) -> list[object]:
-        file = dataset.splits[name].images.files.string(position)
-        return [digests[name][position], *([source_image(file)] if ".rf." in file else [])]
-
-    if "train" not in dataset.splits:
-        return
-    train = dataset.splits["train"]
-    trained_on = {mark: position for position in range(len(train)) for mark in marks("train", position)}
-    for name, split in dataset.splits.items():
-        for position in range(len(split)) if name != "train" else ():
-            if twins := [trained_on[mark] for mark in marks(name, position) if mark in trained_on]:
-                dataset.problems.add("leaked_image", f"{split.name(position)} = {train.name(twins[0])}")
+    return image.height, image.width

@@ -10,17 +10,19 @@ import numpy as np
 
 from detfit.config.data import Data, Source
 from detfit.data.cache import Indexed
-from detfit.data.dataset import COCO_MAX_DETECTIONS, Dataset, hold_out
+from detfit.data.dataset import COCO_MAX_DETECTIONS, Dataset
 from detfit.data.demo import demo_root
 from detfit.data.formats.draft import class_name, same_id
 from detfit.data.formats.names import SPLITS
+from detfit.data.holdout import hold_out
 from detfit.data.index import Split, UserId
-from detfit.data.leaks import training_fingerprints
+from detfit.data.leaks import drop_leaked_images, training_fingerprints
+from detfit.data.own import require_repeatable
 from detfit.data.problems import Problems
 from detfit.data.scaling import Scaling
-from detfit.data.sources import ReadSource, read_annotations, read_source
+from detfit.data.sources import ReadSource, read_annotations, read_sources
 from detfit.errors import UserError
-from detfit.messages import logger
+from detfit.messages import listing, logger
 
 _PLACEHOLDER_CLASSES = ("background", "_background_", "__background__", "__ignore__")
 
@@ -31,14 +33,14 @@ def load_dataset(config: Data, with_validation: bool = True) -> Dataset:
     `with_validation` divides the images as training does: a validation split is held out of each source that has none,
     and training images that have a copy in another split are dropped.
     """
-    problems = Problems()
-    sources = [read_source(source, config, problems) for source in _sources(config)]
+    problems = Problems.of(config)
+    sources = read_sources(_sources(config), config, problems)
     return _merge(sources, config, problems, with_validation)
 
 
 def load_annotations(path: Path, config: Data) -> Dataset:
     """One COCO file without its images, as the split `val`."""
-    problems = Problems()
+    problems = Problems.of(config)
     return _merge([read_annotations(path, config, problems)], config, problems, with_validation=False)
 
 
@@ -61,13 +63,20 @@ def recall_training_images(stored: dict[str, Any], counts: dict[str, Any]) -> li
 
 
 def announce(dataset: Dataset) -> None:
+    """Say what was read, and refuse a dataset that would probably give a wrong result."""
     for name, split in dataset.splits.items():
         counts = split.counts()
         logger.info(
             f"{name}: {counts['images']} images, {counts['instances']} objects, {counts['negatives']} negatives"
         )
-    for line in dataset.problems.lines():
+    for line in dataset.problems.lines(refused=False):
         logger.warning(line)
+    dataset.problems.raise_refusals()
+    for source, names in dataset.unlabelled_classes.items():
+        logger.info(
+            f"{source} does not label {listing(names)}, so on its images they are neither penalised nor scored. If it "
+            "shows none of them, set data.undeclared_classes=background."
+        )
     if dataset.max_detections > COCO_MAX_DETECTIONS:
         logger.info(
             f"Some images have more than {COCO_MAX_DETECTIONS} objects, so up to {dataset.max_detections} detections "
@@ -96,16 +105,24 @@ def _merge(sources: list[ReadSource], config: Data, problems: Problems, with_val
     labels = {name: label for label, name in enumerate(classes)}
     by_split: dict[str, list[Split]] = {name: [] for name in SPLITS}
     for info, parts in sources:
-        splits = {}
+        splits, declared = {}, _class_names(parts)
+        # A source without any class is a set of negatives.
+        if declared and config.undeclared_classes == "ignore":
+            info = replace(info, unlabelled=frozenset(labels[name] for name in classes if name not in declared))
         for name, part in parts.items():
             ids = _category_ids(classes, [part, *parts.values()])
             new_labels = [labels[category.name] for category in part.categories]
             splits[name] = Split(part.images, part.objects, ()).relabel(new_labels, [replace(info, category_ids=ids)])
         if with_validation and "train" in splits and "val" not in splits:
-            splits["train"], splits["val"] = hold_out(splits["train"], config.holdout)
+            if "train" in info.datasets:
+                require_repeatable(info.datasets["train"])
+            splits["train"], splits["val"] = hold_out(splits["train"], classes, config.holdout, config.group_by)
         for name, split in splits.items():
             by_split[name].append(split)
     merged = {name: Split.concatenate(splits) for name, splits in by_split.items() if splits}
+    if with_validation and "train" in merged and config.leaked_images == "drop":
+        merged, leaked = drop_leaked_images(merged)
+        problems.add_many("leaked_image", len(leaked), leaked)
     dataset = Dataset(tuple(classes), merged, problems, config.exif == "apply").with_scaling(Scaling.of(config))
     kept = [class_name(name) for name in config.classes or classes if name not in unused]
     return dataset.keep_classes(kept) if config.classes or unused else dataset

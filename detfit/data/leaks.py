@@ -9,7 +9,7 @@ from scipy.spatial import KDTree  # type: ignore[import-untyped]
 from detfit.config.data import Data
 from detfit.data.dataset import Dataset
 from detfit.data.fingerprinting import file_sizes, is_small, read_fingerprints
-from detfit.data.fingerprints import contrast, from_text, has_copy_in, to_text
+from detfit.data.fingerprints import contrast, copies_in, from_text, to_text
 from detfit.data.groups import source_image
 from detfit.data.index import Split
 from detfit.errors import UserError
@@ -18,24 +18,32 @@ from detfit.messages import listing, logger
 _BOX_TOLERANCE = 0.003  # of the image's sides; resizing rounds coordinates to whole pixels
 
 
-def drop_leaked_images(splits: dict[str, Split]) -> tuple[dict[str, Split], list[str]]:
-    """Without the training images that have a copy in another split. Also gives their names."""
+def find_leaked_images(splits: dict[str, Split]) -> dict[int, str]:
+    """By position, the training images that have a copy in another split, each described as `copy = image`."""
     train, others = splits["train"], [split for name, split in splits.items() if name != "train" and len(split)]
-    leaked, small = np.zeros(len(train), bool), is_small([train, *others])
+    leaked: dict[int, str] = {}
+    small = bool(others) and is_small([train, *others])
     for other in others:
-        leaked |= _shares_roboflow_source(train, other)
+        copies = _roboflow_copies(train, other)
         if small:
-            leaked |= has_copy_in(read_fingerprints(train, decoded=True), read_fingerprints(other, decoded=True))
+            copies |= copies_in(read_fingerprints(train, decoded=True), read_fingerprints(other, decoded=True))
         else:
-            leaked |= _has_likely_copy(train, other)
-    names = [train.name(position) for position in np.flatnonzero(leaked).tolist()]
+            copies |= _likely_copies(train, other)
+        leaked |= {position: f"{other.name(copy)} = {train.name(position)}" for position, copy in copies.items()}
+    return leaked
+
+
+def drop_leaked_images(splits: dict[str, Split]) -> tuple[dict[str, Split], list[str]]:
+    """Without the training images that have a copy in another split. Also describes those."""
+    train, found = splits["train"], find_leaked_images(splits)
+    leaked, names = np.isin(np.arange(len(train)), list(found)), list(found.values())
     if train.objects_per_image().any() and not train.objects_per_image()[~leaked].any():
         raise UserError(
             f"Every labelled training image has a copy in the validation or test split, such as {names[0]}, so no "
             "score would mean anything. Give other images there, or none, so that some are held out. To train and "
             "score on the same images on purpose, set data.leaked_images=keep."
         )
-    return splits | {"train": train.keep_images(~leaked)}, names
+    return splits | {"train": train.keep_images(~leaked).without_empty_sources()}, names
 
 
 def training_fingerprints(dataset: Dataset, earlier: Sequence[str] = ()) -> list[str]:
@@ -52,7 +60,8 @@ def was_trained_on(split: Split, trained_on: Sequence[str]) -> np.ndarray:
     known = from_text(trained_on)
     if not len(known):
         return np.zeros(len(split), bool)
-    return has_copy_in(read_fingerprints(split, decoded=bool(contrast(known).any())), known)
+    copies = copies_in(read_fingerprints(split, decoded=bool(contrast(known).any())), known)
+    return np.isin(np.arange(len(split)), list(copies))
 
 
 def without_trained_images(dataset: Dataset, trained_on: Sequence[str], config: Data) -> Dataset:
@@ -73,15 +82,15 @@ def without_trained_images(dataset: Dataset, trained_on: Sequence[str], config: 
     return replace(dataset, splits=dataset.splits | {"val": val.keep_images(~seen)})
 
 
-def _has_likely_copy(train: Split, other: Split) -> np.ndarray:
+def _likely_copies(train: Split, other: Split) -> dict[int, int]:
     """Reads only the images that could be copies: files of equal size, and pictures whose boxes lie alike."""
     train_sizes, other_sizes = file_sizes(train), file_sizes(other)
     equal_sizes = np.isin(train_sizes, other_sizes), np.isin(other_sizes, train_sizes)
-    leaked = np.zeros(len(train), bool)
+    copies: dict[int, int] = {}
     for (ours, theirs), decoded in ((equal_sizes, False), (_same_layouts(train, other), True)):
         if ours.any():
-            leaked |= has_copy_in(read_fingerprints(train, decoded, ours), read_fingerprints(other, decoded, theirs))
-    return leaked
+            copies |= copies_in(read_fingerprints(train, decoded, ours), read_fingerprints(other, decoded, theirs))
+    return copies
 
 
 def _same_layouts(train: Split, other: Split) -> tuple[np.ndarray, np.ndarray]:
@@ -104,12 +113,12 @@ def _layouts(split: Split) -> np.ndarray:
     return np.column_stack([counts, sums / counts.clip(min=1)[:, None] / np.tile(split.images.sizes[:, ::-1], 2)])
 
 
-def _shares_roboflow_source(train: Split, other: Split) -> np.ndarray:
+def _roboflow_copies(train: Split, other: Split) -> dict[int, int]:
     """Augmented copies are flipped and cropped, so only their names show where they came from."""
 
-    def origins(split: Split) -> list[tuple[str, str] | None]:
+    def origins(split: Split) -> list[tuple[int, tuple[str, str]]]:
         files = enumerate(split.images.files.strings())
-        return [(split.source(row).name, source_image(file)) if ".rf." in file else None for row, file in files]
+        return [(row, (split.source(row).name, source_image(file))) for row, file in files if ".rf." in file]
 
-    known = set(origins(other)) - {None}
-    return np.array([origin in known for origin in origins(train)] if known else [False] * len(train), bool)
+    known = {origin: row for row, origin in origins(other)}
+    return {row: known[origin] for row, origin in origins(train) if origin in known} if known else {}

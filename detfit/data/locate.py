@@ -19,7 +19,7 @@ from detfit.errors import UserError
 from detfit.structures import Size
 
 _KINDS = {"relocated": "relocated_image", "garbled": "garbled_name", "shared": "shared_image"}  # by how it was found
-_UNKNOWN_SIZE = (13_000, 13_000)  # for scoring boxes without images: as large as an image may be, so none is clipped
+UNKNOWN_SIZE = (13_000, 13_000)  # for scoring boxes without images: as large as an image may be, so none is clipped
 
 
 def find_images(
@@ -96,9 +96,9 @@ def images_as_declared(draft: Draft) -> tuple[Images, np.ndarray]:
     mask_sizes = {item.image: item.rle.size for item in draft.objects if item.rle and len(item.rle.size or ()) == 2}
     sizes: list[Size | None] = []
     for position, image in enumerate(draft.images):
-        height, width = mask_sizes.get(position) or _UNKNOWN_SIZE
+        height, width = mask_sizes.get(position) or UNKNOWN_SIZE
         from_masks = image._replace(height=height, width=width)
-        sizes.append(_declared_size(image, draft) or _declared_size(from_masks, draft) or _UNKNOWN_SIZE)
+        sizes.append(_declared_size(image, draft) or _declared_size(from_masks, draft) or UNKNOWN_SIZE)
     return _table(draft, [image.file for image in draft.images], sizes)
 
 

@@ -25,6 +25,8 @@ from detfit.structures import Instances
 
 _ITEM_NAME = re.compile(r"(train|val|test)\[(\d+)\]")
 _READ_AGAIN = 4  # items, to see whether they repeat
+_UNREPEATABLE = "gives another sample when the same index is read again: it keeps state, or has its own generator"
+_REMEDY = "Draw from the global generators of torch, NumPy or Python, which detfit seeds"
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,11 @@ class OwnDataset:
                 "any sample. For a DataLoader, give its dataset."
             )
 
-    def __getitem__(self, index: int) -> Item:
-        """Seeded by the index, so that a dataset that is made on the fly gives every rank and epoch the same item."""
+    def item(self, index: int, draw: int = 0) -> Item:
+        """Seeded by the index and `draw`, which changes with the step in training and is 0 everywhere else."""
         part = f"Item {index} of {self.name}"
-        with trying(part, EXPECTED), seeded(index):
+        seed = int(np.random.SeedSequence([index, draw]).generate_state(1)[0]) if draw else index
+        with trying(part, EXPECTED), seeded(seed):
             given = self.items[index]
         image, objects = from_pair(given, part)
         crowd = np.broadcast_to(np.asarray(given[1].get("iscrowd", False), bool), len(objects))
@@ -78,7 +81,7 @@ class OpenDatasets:
 
     _open: dict[tuple[int, str, str], OwnDataset] = field(default_factory=dict)
 
-    def item(self, split: Split, position: int) -> Item | None:
+    def item(self, split: Split, position: int, draw: int = 0) -> Item | None:
         """None for an image that is a file."""
         source = split.source(position)
         found = _ITEM_NAME.fullmatch(split.images.files.string(position)) if source.datasets else None
@@ -86,7 +89,7 @@ class OpenDatasets:
             return None
         if (key := (os.getpid(), source.name, found[1])) not in self._open:
             self._open[key] = OwnDataset(source.datasets[found[1]], found[1])
-        return self._open[key][int(found[2])]
+        return self._open[key].item(int(found[2]), draw)
 
 
 def read(target: Target, split: str) -> OwnDraft:
@@ -96,7 +99,7 @@ def read(target: Target, split: str) -> OwnDraft:
     draft, first, largest = OwnDraft(Path(dataset.name)), [], torch.zeros(0)
     with progress_bar(f"indexing {split}", count, "image") as bar:
         for index in range(count):
-            item = dataset[index]
+            item = dataset.item(index)
             if index < _READ_AGAIN:
                 first.append(item)
             name = f"{split}[{index}]"
@@ -107,7 +110,7 @@ def read(target: Target, split: str) -> OwnDraft:
             bar.update()
     if are_fractions(largest):
         raise UserError(f"{dataset.name} gives boxes in fractions of the image. {EXPECTED}")
-    if not all(item.equals(dataset[index]) for index, item in enumerate(first)):
+    if not all(item.equals(dataset.item(index)) for index, item in enumerate(first)):
         _report_unrepeatable(dataset.name, split)
     if len({image.id for image in draft.images}) < count:
         draft.images = [image._replace(id=index) for index, image in enumerate(draft.images)]
@@ -116,6 +119,17 @@ def read(target: Target, split: str) -> OwnDraft:
     for found in draft.objects:
         found.category = positions[found.category]
     return draft
+
+
+def require_repeatable(target: Target) -> None:
+    """For a training dataset of which some items are held out to validate."""
+    dataset = OwnDataset(target, "train")
+    indices = range(min(_READ_AGAIN, len(dataset.items)))
+    if not all(dataset.item(index).equals(dataset.item(index)) for index in indices):
+        raise UserError(
+            f"{dataset.name} {_UNREPEATABLE}. Items that are held out from it would be scored against another truth. "
+            f"Give a data.val.dataset that repeats itself. {_REMEDY}."
+        )
 
 
 def _objects(item: Item, index: int) -> list[DraftObject]:
@@ -147,10 +161,9 @@ def _categories(dataset: OwnDataset, used: set[int]) -> list[DraftCategory]:
 
 
 def _report_unrepeatable(name: str, split: str) -> None:
-    cause = f"{name} gives another sample when the same index is read again: it keeps state, or has its own generator"
-    remedy = "Draw from the global generators of torch, NumPy or Python, which detfit seeds"
     if split != "train":
-        raise UserError(f"{cause}. Predictions would be scored against another truth. {remedy}.")
+        raise UserError(f"{name} {_UNREPEATABLE}. Predictions would be scored against another truth. {_REMEDY}.")
     logger.warning(
-        f"{cause}. The result then depends on the ranks and workers, and a resume is not as if never stopped. {remedy}."
+        f"{name} {_UNREPEATABLE}. Each sample keeps its own truth, but the result depends on the ranks and workers, "
+        f"and a resume is not as if never stopped. {_REMEDY}."
     )

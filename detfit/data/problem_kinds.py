@@ -77,7 +77,7 @@ _SPLITS = {
     ),
     "foreign_image": _noted("training images lie in a folder whose name suggests validation or test"),
     "in_two_splits": _noted("training images are in the validation or test split too"),
-    "leaked_image": _noted("images, or their source images, are in training and also in validation or test"),
+    "leaked_image": _repaired("training images have a copy in the validation or test split, and are not trained on"),
 }
 
 _IMAGES = {

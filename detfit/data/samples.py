@@ -39,18 +39,25 @@ class SampleReader:
         return decode(split.path(position), split.size(position), self.apply_exif, longest, split.scaling)
 
     def sample(self, position: int, transform: TransformParams, seed: int = 0) -> Sample:
-        size = self.split.size(position)
-        if item := self._own.item(self.split, position):
-            # The truth comes from the same read as the pixels, in case the dataset does not repeat itself.
+        """`seed` is the sample's in its step. A user's dataset draws its own augmentation from it."""
+        size, unlabelled = self.split.size(position), self._unlabelled(position)
+        if item := self._own.item(self.split, position, seed):
+            # The truth comes from the same read as the pixels, and the dataset may have changed their shape.
+            transform = transform.fitted_to((item.image.shape[1], item.image.shape[2]), size)
             image = transform.image(F.to_pil_image(item.image))
-            return Sample(image, position, self._own_target(item, position, transform), seed)
+            return Sample(image, position, self._own_target(item, position, transform), seed, unlabelled)
         if self.tiled:
             path, box = self.split.path(position), transform.window(size).tolist()
             window = read_window(path, size, self.apply_exif, box, transform.size, self.split.scaling)
             image = transform.finish(F.pil_to_tensor(window))
         else:
             image = transform.image(self.image(position, max(transform.resized)))
-        return Sample(image, position, self.target(position, transform), seed)
+        return Sample(image, position, self.target(position, transform), seed, unlabelled)
+
+    def _unlabelled(self, position: int) -> frozenset[int]:
+        """A mirror turns an unlabelled class into its partner."""
+        own = self.split.source(position).unlabelled
+        return own if self.flipped_labels is None else own | {int(self.flipped_labels[label]) for label in own}
 
     def target(self, position: int, transform: TransformParams) -> ImageTruth:
         objects, rows, original = self.split.objects, self.split.object_rows(position), self.split.size(position)

@@ -61,7 +61,9 @@ def mosaic(parts: Sequence[tuple[Sample, int, int]], size: Size) -> Sample:
         masks = None if own.masks is None else torch.nn.functional.pad(own.masks, margins)
         placed.append((own.boxes + torch.tensor([left, top] * 2), own.labels, masks))
     joined = [None if tensors[0] is None else torch.cat(tensors) for tensors in zip(*placed, strict=True)]
-    return replace(parts[0][0], image=image, target=ImageTruth.of(Instances(*joined), size))  # type: ignore[arg-type]
+    target = ImageTruth.of(Instances(*joined), size)  # type: ignore[arg-type]
+    unlabelled = frozenset().union(*(sample.unlabelled for sample, _, _ in parts))
+    return replace(parts[0][0], image=image, target=target, unlabelled=unlabelled)
 
 
 @dataclass(frozen=True)

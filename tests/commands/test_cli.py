@@ -178,5 +178,5 @@ def test_check_and_train_give_one_verdict(tmp_path, capsys, splits, settings, co
         write_coco(tmp_path / "set", coco(annotations), f"{name}/a.json", name)
     for command, module in (("check", check), ("train", train)):
         with pytest.raises(detfit.UserError, match=complaint):
-            module.run(request_for(command, ["data.root=set", *settings]))
+            module.run(request_for(command, ["data.root=set", "data.leaked_images=keep", *settings]))
     assert "No problems" not in (printed := capsys.readouterr().out) and "train would refuse" in printed

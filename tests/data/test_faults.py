@@ -35,6 +35,7 @@ def test_voc_files_of_one_name_in_several_folders(tmp_path, layout, listed):
     for place in "xy":
         folder, images = (layout.format(kind=kind, place=place) for kind in ("Annotations", "JPEGImages"))
         write_voc(tmp_path, "0", folder, images, name=place)
+        write_image(tmp_path / images / "0.jpg", seed=ord(place))
     if listed:
         write_text(tmp_path / "ImageSets/Main/train.txt", "x/0\ny\\0.jpg\n")
     dataset = load(tmp_path)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from detfit.config.compose import compose
-from detfit.data.dataset import source_image
 from detfit.data.formats import documents
+from detfit.data.groups import source_image
 from detfit.data.intake import load_dataset
 from detfit.data.sides import require_safe_flips
 from detfit.errors import UserError
@@ -225,8 +225,8 @@ def test_the_holdout_goes_by_source_image_whatever_the_seed_and_never_takes_from
     names = [f"photo{source}_jpg.rf.{copy}.jpg" for source in range(20) for copy in "ab"]
     content = coco([{"image_id": n} for n in range(1, 41)], [{"file_name": name} for name in names])
     write_text(tmp_path / "train/a.json", json.dumps(content))
-    for name in names:
-        write_image(tmp_path / "train" / name)
+    for number, name in enumerate(names, 2):
+        write_image(tmp_path / "train" / name, seed=number)
     write_coco(tmp_path, file="test/a.json", folder="test")
     first, second = (files(load(tmp_path, f"seed={seed}", with_validation=True)) for seed in (0, 1))
     assert first == second

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from detfit.data.contrast import settle_scaling
-from detfit.data.dataset import source_image
+from detfit.data.groups import source_image
 from detfit.data.samples import SampleReader
 from detfit.errors import UserError
 from harness import TINY, checkpoint, run

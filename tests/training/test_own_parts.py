@@ -164,7 +164,7 @@ def test_a_dataset_gets_a_holdout_and_combines_with_a_folder(given, shapes):
     alone = load_dataset(given(data={"train": Squares()}).data)
     assert alone.classes == ("left", "right") and len(alone.splits["train"]) + len(alone.splits["val"]) == 10
     sources = [{"root": shapes}, {"name": "own", "train": Squares(), "val": Squares()}]
-    both = load_dataset(given(data={"sources": sources}).data)
+    both = load_dataset(given(data={"sources": sources, "leaked_images": "keep"}).data)
     assert (len(both.splits["train"]), len(both.splits["val"]), len(both.classes)) == (24, 19, 5)
     sample = SampleReader(both.splits["train"], True).sample(23, TransformParams((40, 60), (40, 60)))
     assert [both.classes[label] for label in sample.target.labels] == ["left", "right"]

@@ -90,6 +90,7 @@ def prepare(
         timeline, state = continue_from(checkpoint, config, fingerprint, epoch_steps)
         spec = checkpoint.spec
         model = build.rebuild_detector(config, spec, checkpoint.weights)
+    build.require_ignoring(model, dataset.unlabelled_classes)
     frozen_parameters(model, config.backbone)  # for its errors
     if config.gradient_checkpointing:
         build.checkpoint_activations(model)  # likewise
