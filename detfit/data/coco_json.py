@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -12,11 +12,11 @@ from pycocotools import mask as coco_mask
 from detfit.data.formats.coco import Segmentation, WrittenId, unpack
 from detfit.data.formats.documents import read_json
 from detfit.data.formats.draft import same_id
-from detfit.data.index import Split
+from detfit.data.index import Split, UserId
 from detfit.data.masks import Rle, checked_rle, polygon_rle, segmentation
 from detfit.data.problems import Problems
 from detfit.errors import UserError
-from detfit.messages import listing, logger
+from detfit.messages import listing
 from detfit.structures import Row, Size
 
 
@@ -71,20 +71,30 @@ def with_user_ids(rows: Iterable[Row], split: Split) -> list[Row]:
     return results
 
 
-def read_results(path: Path, split: Split) -> list[Row]:
-    """A COCO results file for a split of one source, with positions and labels for ids."""
-    positions = {same_id(split.image_id(position)): position for position in range(len(split))}
-    labels = {same_id(category_id): label for label, category_id in enumerate(split.sources[0].category_ids)}
-    rows, other_categories = [], set()
+def read_results(
+    path: Path,
+    split: Split,
+    positions: Mapping[UserId, int | None],
+    labels: Mapping[UserId, int | None],
+    skip_other_categories: bool,
+) -> list[Row]:
+    """A COCO results file, with `positions` and `labels` for its ids. An id that has None there is not scored."""
+    rows = []
     for number, result in enumerate(read_json(path, list[_Result], Problems())):
-        where = f"{path}, result {number}"
-        position, label = positions.get(same_id(result.image_id)), labels.get(same_id(result.category_id))
-        if position is None:
+        where, image_id, category_id = f"{path}, result {number}", same_id(result.image_id), same_id(result.category_id)
+        if image_id not in positions:
             raise UserError(
-                f"{where}: image_id {result.image_id!r} is not in the annotations. Give the matching files."
+                f"{where}: image_id {result.image_id!r} is not in the annotations. Give the matching files. Results of "
+                "predict need the images.json that was written beside them."
             )
-        if label is None:
-            other_categories.add(str(result.category_id))
+        if category_id not in labels and not skip_other_categories:
+            raise UserError(
+                f"{where}: category_id {result.category_id!r} is not in the annotations, which have {listing(labels)}. "
+                "If the results number the classes in another way, correct them. If they only have further classes, "
+                "name those to score in data.classes."
+            )
+        position, label = positions[image_id], labels.get(category_id)
+        if position is None or label is None:
             continue
         row: Row = {"image_id": position, "category_id": label, "score": result.score}
         if result.bbox is not None:
@@ -94,10 +104,6 @@ def read_results(path: Path, split: Split) -> list[Row]:
         if len(row) == 3 or not all(map(math.isfinite, [result.score, *(result.bbox or ())])):
             raise UserError(f"{where}: it needs a finite score, and a bbox or a segmentation. Correct or remove it.")
         rows.append(row)
-    if other_categories:
-        logger.warning(
-            f"Results with category_id {listing(sorted(other_categories))} match no class, and are not scored."
-        )
     return rows
 
 

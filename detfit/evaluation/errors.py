@@ -1,12 +1,12 @@
-"""Where a model goes wrong, at the score threshold that suits it best. Boxes match from an IoU of a half."""
+"""Where a model goes wrong, at one score threshold. Boxes match from an IoU of a half."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
+from detfit.evaluation.overlaps import boxes_of, find_overlaps
 from detfit.structures import Row
 
 _LEAST_IOU = 0.5
@@ -20,6 +20,7 @@ class Errors:
     recall: float
     confusion: Counter[tuple[int, int]]  # (true label, predicted label); either can be NOTHING
     by_image: dict[int, tuple[int, int]]  # objects missed, and false alarms
+    threshold_is_given: bool = False
 
     @property
     def f1(self) -> float:
@@ -34,21 +35,21 @@ def by_image(rows: Iterable[Row]) -> dict[int, list[Row]]:
     return grouped
 
 
-def find_errors(truth: Sequence[Row], predictions: Sequence[Row], images: Sequence[int]) -> Errors:
+def find_errors(
+    truth: Sequence[Row], predictions: Sequence[Row], images: Sequence[int], threshold: float | None = None
+) -> Errors:
+    """Without a `threshold`, at the one that gives these images the best F1."""
     truths, found = by_image(truth), by_image(predictions)
     verdicts = {image: _match(truths[image], found[image], same_class=True) for image in images}
     objects = {image: sum(not row["iscrowd"] for row in truths[image]) for image in images}
     judged = [(row["score"], hit is not None) for pairs in verdicts.values() for row, hit in pairs]
-    ranked = sorted(judged, reverse=True)
-    scores, hits = np.array([score for score, _ in ranked]), np.cumsum([hit for _, hit in ranked])
-    threshold, precision, recall = None, 0.0, 0.0
-    if hits.any():
-        f1 = 2 * hits / (np.arange(1, len(hits) + 1) + sum(objects.values()))
-        best = int(np.where(np.diff(scores, append=-np.inf) < 0, f1, 0).argmax())  # equal scores stay together
-        threshold, precision = float(scores[best]), float(hits[best] / (best + 1))
-        recall = float(hits[best] / sum(objects.values()))
-
+    is_given, total = threshold is not None, sum(objects.values())
+    if threshold is None:
+        threshold = _best_threshold(judged, total)
     least = np.inf if threshold is None else threshold
+    hits = [hit for score, hit in judged if score >= least]
+    precision, recall = sum(hits) / max(1, len(hits)), sum(hits) / max(1, total)
+
     confusion: Counter[tuple[int, int]] = Counter()
     mistakes = {}
     for image in images:
@@ -60,29 +61,37 @@ def find_errors(truth: Sequence[Row], predictions: Sequence[Row], images: Sequen
         taken = {hit for _, hit in pairs}
         missed = [n for n, row in enumerate(truths[image]) if n not in taken and not row["iscrowd"]]
         confusion.update((labels[n], NOTHING) for n in missed)
-    return Errors(threshold, precision, recall, confusion, mistakes)
+    return Errors(threshold, precision, recall, confusion, mistakes, is_given)
 
 
-def box_of(row: Row) -> list[float]:
-    return row.get("bbox") or coco_mask.toBbox(row["segmentation"]).tolist()
+def _best_threshold(judged: list[tuple[float, bool]], objects: int) -> float | None:
+    """`judged` has each detection's score, and whether it found an object."""
+    ranked = sorted(judged, reverse=True)
+    scores, hits = np.array([score for score, _ in ranked]), np.cumsum([hit for _, hit in ranked])
+    if not hits.any():
+        return None
+    f1 = 2 * hits / (np.arange(1, len(hits) + 1) + objects)
+    return float(scores[np.where(np.diff(scores, append=-np.inf) < 0, f1, 0).argmax()])  # equal scores stay together
 
 
 def _match(truth: list[Row], found: list[Row], same_class: bool) -> list[tuple[Row, int | None]]:
     """Each detection with the object that it takes, or None. One that only lies in a crowd region is left out."""
     if not truth or not found:
         return [(row, None) for row in found]
-    crowd = np.array([row["iscrowd"] for row in truth], np.uint8)
-    found_boxes = np.array([box_of(row) for row in found], float)
-    overlaps = coco_mask.iou(found_boxes, np.array([row["bbox"] for row in truth], float), crowd)
+    near = find_overlaps(boxes_of(found), boxes_of(truth))
+    crowd = np.array([row["iscrowd"] for row in truth], bool)[near.second]
+    overlaps = np.where(crowd, near.inside, near.iou)
+    enough = overlaps >= _LEAST_IOU
     if same_class:
-        overlaps *= np.equal.outer([row["category_id"] for row in found], [row["category_id"] for row in truth])
-    pairs: list[tuple[Row, int | None]] = []
-    free = crowd == 0
-    for row, own in zip(found, overlaps, strict=True):
-        nearest = int((own * free).argmax())
-        if free[nearest] and own[nearest] >= _LEAST_IOU:
-            free[nearest] = False
-            pairs.append((row, nearest))
-        elif (own * crowd).max() < _LEAST_IOU:
-            pairs.append((row, None))
-    return pairs
+        labels, true_labels = (np.array([row["category_id"] for row in rows]) for rows in (found, truth))
+        enough &= labels[near.first] == true_labels[near.second]
+    nearest_first = np.lexsort((-overlaps, near.first))
+    usable = nearest_first[(enough & ~crowd)[nearest_first]]
+    hits: dict[int, int] = {}
+    taken = set()
+    for detection, candidate in zip(near.first[usable].tolist(), near.second[usable].tolist(), strict=True):
+        if detection not in hits and candidate not in taken:
+            hits[detection] = candidate
+            taken.add(candidate)
+    in_crowd = set(near.first[enough & crowd].tolist())
+    return [(row, hits.get(number)) for number, row in enumerate(found) if number in hits or number not in in_crowd]

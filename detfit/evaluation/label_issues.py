@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
-from detfit.evaluation.errors import box_of, by_image
+from detfit.evaluation.errors import by_image
+from detfit.evaluation.overlaps import boxes_of, find_overlaps
 from detfit.structures import Row
 
 _LEAST_SCORE = 0.5
@@ -30,29 +30,26 @@ def find_label_issues(truth: Sequence[Row], predictions: Sequence[Row], threshol
 
 
 def _in_image(truth: list[Row], found: list[Row]) -> Iterator[LabelIssue]:
-    ious, inside = _overlaps(found, truth), _overlaps(found, truth, as_share=True)
-    same_class = np.equal.outer([row["category_id"] for row in found], [row["category_id"] for row in truth])
-    crowd = np.array([row["iscrowd"] for row in truth], bool)
-    confirmed = ((ious >= _SAME_OBJECT_IOU) & same_class).any(axis=0)
+    boxes = boxes_of(found)
+    near, each_other = find_overlaps(boxes, boxes_of(truth)), find_overlaps(boxes, boxes)
+    labels, true_labels = (np.array([row["category_id"] for row in rows]) for rows in (found, truth))
+    same_class = labels[near.first] == true_labels[near.second]
+    crowd = np.array([row["iscrowd"] for row in truth], bool)[near.second]
+    confirmed = np.isin(near.second, near.second[(near.iou >= _SAME_OBJECT_IOU) & same_class])
+    disputed = np.where(confirmed | crowd, 0, near.iou)
     # A detection in a crowd, or on a part of an object of its own class, is accounted for.
-    explained = ((inside >= _INSIDE_SHARE) & (same_class | crowd)) | ((ious >= _NEARBY_IOU) & same_class)
-    reported: list[Row] = []
-    for row, own, is_explained in zip(found, ious, explained.any(axis=1), strict=True):
-        if row["score"] < _LEAST_SCORE or is_explained or (_overlaps([row], reported) >= _SAME_OBJECT_IOU).any():
+    explained = ((near.inside >= _INSIDE_SHARE) & (same_class | crowd)) | ((near.iou >= _NEARBY_IOU) & same_class)
+    reported = np.zeros(len(found), bool)
+    pairs = zip(found, near.by_first(len(found)), each_other.by_first(len(found)), strict=True)
+    for number, (row, own, others) in enumerate(pairs):
+        if row["score"] < _LEAST_SCORE or explained[own].any():
             continue
-        disputed = own * ~confirmed * ~crowd
-        if (disputed >= _SAME_OBJECT_IOU).any():
-            yield LabelIssue(row, truth[disputed.argmax()])
-        elif not (own >= _NEARBY_IOU).any():
+        if reported[each_other.second[others][each_other.iou[others] >= _SAME_OBJECT_IOU]].any():
+            continue
+        if (disputed[own] >= _SAME_OBJECT_IOU).any():
+            yield LabelIssue(row, truth[near.second[own][disputed[own].argmax()]])
+        elif not (near.iou[own] >= _NEARBY_IOU).any():
             yield LabelIssue(row, None)
         else:
             continue
-        reported.append(row)
-
-
-def _overlaps(found: list[Row], others: list[Row], as_share: bool = False) -> np.ndarray:
-    """(found, others): the boxes' IoU, or the share of the first that lies in the second."""
-    if not others:
-        return np.zeros((len(found), 0))
-    boxes = (np.array([box_of(row) for row in rows], float) for rows in (found, others))
-    return coco_mask.iou(*boxes, [as_share] * len(others))
+        reported[number] = True

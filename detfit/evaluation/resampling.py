@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from detfit.evaluation.scoring import Truth, run_engine
+from detfit.evaluation.scoring import Truth, in_parts, run_engine
 from detfit.structures import Row
 
 Interval = tuple[float, float]
 
 _RECALLS = np.linspace(0, 1, 101)
 _MANY_IMAGES = 500  # from here on the interval is narrow, and fewer resamples find it well enough
-_VALUES_AT_ONCE = 2**22
+_LONG_CURVE = 500  # from here on it is quicker to look up the recalls in the curve than the curve in the recalls
+_VALUES_AT_ONCE = 2**19  # the arrays then stay in the processor's cache
 
 
 def draw_counts(images: int) -> np.ndarray:
@@ -30,8 +31,11 @@ def resampled_ap(
 ) -> np.ndarray:
     """The AP for each row of `counts`, or NaN where it draws no object."""
     one_range = {"areaRng": [[0, 1e10]], "areaRngLbl": ["all"], "maxDets": [truth.max_detections]}
-    columns, by_class = {image + 1: column for column, image in enumerate(images)}, defaultdict(list)
-    for found in filter(None, run_engine(truth, predictions, kind, images, "hotcoco", **one_range).evalImgs):
+    truth, predictions, owners = in_parts(truth, predictions, kind, images)
+    places, by_class = {image: column for column, image in enumerate(images)}, defaultdict(list)
+    columns = {part + 1: places[image] for part, image in owners.items()}
+    counts, resamples = np.unique(counts, axis=0, return_inverse=True)  # a few images have few different ones
+    for found in filter(None, run_engine(truth, predictions, kind, owners, "hotcoco", **one_range).evalImgs):
         by_class[found["category_id"]].append(found)
     total, classes = np.zeros(len(counts)), np.zeros(len(counts))
     for matched in by_class.values():
@@ -39,7 +43,7 @@ def resampled_ap(
         objects = own @ [len(found["gtIgnore"]) - sum(found["gtIgnore"]) for found in matched]
         total += _class_ap(matched, own, objects.clip(min=1))
         classes += objects > 0
-    return total / np.where(classes, classes, np.nan)
+    return (total / np.where(classes, classes, np.nan))[resamples.ravel()]
 
 
 def interval(resampled: np.ndarray) -> Interval | None:
@@ -59,9 +63,19 @@ def _class_ap(matched: list[dict[str, Any]], counts: np.ndarray, objects: np.nda
     total, at_once = np.zeros(len(counts)), max(1, _VALUES_AT_ONCE // max(1, len(scores)))
     for some in (slice(first, first + at_once) for first in range(0, len(counts), at_once)):
         weights = counts[some][:, images]
-        for hit, counted in zip(hits & ~ignored, ~ignored, strict=True):  # at each IoU threshold
-            right, taken = weights[:, hit].cumsum(axis=1), (weights * counted).cumsum(axis=1)[:, hit]
+        drawn = weights.cumsum(axis=1)
+        for hit, skipped in zip(hits & ~ignored, ignored, strict=True):  # at each IoU threshold
+            right, taken = weights[:, hit].cumsum(axis=1), drawn[:, hit]
+            if skipped.any():
+                taken -= (weights * skipped).cumsum(axis=1)[:, hit]
             precision = np.maximum.accumulate((right / taken.clip(min=1))[:, ::-1], axis=1)[:, ::-1]
-            recalls_reached = _RECALLS.searchsorted(right / objects[some, None], side="right")
-            total[some] += (precision * np.diff(recalls_reached, axis=1, prepend=0)).sum(axis=1)
+            total[some] += _sum_at_recalls(precision, right / objects[some, None])
     return total / (len(_RECALLS) * len(hits))
+
+
+def _sum_at_recalls(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
+    """For each row, the sum of the precisions where it first reaches each of COCO's recalls."""
+    if recall.shape[1] <= _LONG_CURVE:
+        return (precision * np.diff(_RECALLS.searchsorted(recall, side="right"), axis=1, prepend=0)).sum(axis=1)
+    places = (own.searchsorted(_RECALLS) for own in recall)
+    return np.array([own[at[at < len(own)]].sum(dtype=float) for own, at in zip(precision, places, strict=True)])

@@ -1,8 +1,10 @@
 """Everything that one evaluation found, and its forms in metrics.json and metrics.jsonl."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from detfit.structures import Row
 
 
 class Difference(NamedTuple):
-    """An AP less a baseline's, on the same images."""
+    """An AP less a baseline's, on the same images and classes."""
 
     baseline: float
     difference: float
@@ -44,15 +46,25 @@ class Evaluation:
         """By kind, where the AP of 95% of the images' resamples lies."""
         return dict.fromkeys(self.scores) | {kind: interval(values) for kind, values in self._resampled.items()}
 
-    def against(self, baseline: "Evaluation") -> dict[str, Difference]:
-        """For each kind that both have. They meet the same resamples, so the luck that they share cancels out."""
+    def against(self, baseline: "Evaluation", classes: Collection[str]) -> dict[str, Difference]:
+        """For each kind that both have, on these classes. They meet the same resamples, so shared luck cancels out."""
         found = {}
-        for kind in (kind for kind in self._resampled if kind in baseline._resampled):
-            own, other = (side.scores[kind].metrics["ap"] for side in (self, baseline))
-            bounds = interval(self._resampled[kind] - baseline._resampled[kind])
+        for kind in (kind for kind in self._resampled if kind in baseline.scores):
+            (own, own_resampled), (other, other_resampled) = (side._ap(kind, classes) for side in (self, baseline))
+            bounds = interval(own_resampled - other_resampled)
             if own is not None and other is not None and bounds is not None:
                 found[kind] = Difference(other, own - other, bounds, not bounds[0] <= 0 <= bounds[1])
         return found
+
+    def _ap(self, kind: str, classes: Collection[str]) -> tuple[float | None, np.ndarray]:
+        """The AP over some classes, and its resamples."""
+        if set(classes) == set(self.truth.classes):
+            return self.scores[kind].metrics["ap"], self._resampled[kind]
+        labels = {label for label, name in enumerate(self.truth.classes) if name in classes}
+        truth = replace(self.truth, rows=[row for row in self.truth.rows if row["category_id"] in labels])
+        values = [ap for name in classes if (ap := self.scores[kind].ap_by_class[name]) is not None]
+        resampled = resampled_ap(truth, self.predictions, kind, self.images, draw_counts(len(self.images)))
+        return fmean(values) if values else None, resampled
 
     def _headline(self) -> dict[str, Any]:
         best_f1 = {"best_f1": self.errors.f1, "best_f1_threshold": self.errors.threshold}

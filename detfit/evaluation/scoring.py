@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import hotcoco
@@ -11,6 +11,7 @@ import numpy as np
 from pycocotools import coco, cocoeval
 from pycocotools import mask as coco_mask
 
+from detfit.evaluation.crowded import divide, is_crowded, surest
 from detfit.structures import Row, Size
 
 Engine = Literal["hotcoco", "pycocotools"]
@@ -42,7 +43,31 @@ class Scores:
 
 def score(truth: Truth, predictions: Sequence[Row], kind: str, images: Collection[int], engine: Engine) -> Scores:
     """Score `kind` (bbox or segm) on the given images."""
-    return summarise(run_engine(truth, predictions, kind, images, engine), truth.classes)
+    parts, found, owners = in_parts(truth, predictions, kind, images)
+    scores = summarise(run_engine(parts, found, kind, owners, engine), truth.classes)
+    if parts is truth:
+        return scores
+    # These two cap the detections of a whole image, and so few are quick to match there.
+    few = surest(_of_kind(predictions, kind), 10)
+    capped = summarise(run_engine(truth, few, kind, images, engine), truth.classes).metrics
+    return replace(scores, metrics=scores.metrics | {name: capped[name] for name in ("ar1", "ar10")})
+
+
+def in_parts(
+    truth: Truth, predictions: Sequence[Row], kind: str, images: Collection[int]
+) -> tuple[Truth, Sequence[Row], dict[int, int]]:
+    """The rows for an engine, and for each of their images the real one. Only crowded images are divided."""
+    if not is_crowded(truth.rows, predictions):
+        return truth, predictions, {image: image for image in images}
+    wanted = set(images)
+    rows, found = ([row for row in some if row["image_id"] in wanted] for some in (truth.rows, predictions))
+    parts = divide(rows, surest(_of_kind(found, kind), truth.max_detections), kind, truth.sizes)
+    sizes = [truth.sizes[image] for image in parts.images]
+    return replace(truth, sizes=sizes, rows=parts.truth), parts.predictions, dict(enumerate(parts.images))
+
+
+def _of_kind(predictions: Sequence[Row], kind: str) -> list[Row]:
+    return [row for row in predictions if kind != "segm" or "segmentation" in row]
 
 
 def summarise(run: Any, classes: Sequence[str]) -> Scores:
@@ -78,10 +103,8 @@ def _annotation(row: Row, kind: str) -> Row:
     return annotation
 
 
-def _result(row: Row, kind: str) -> Row | None:
+def _result(row: Row, kind: str) -> Row:
     """As pycocotools' `loadRes` completes it: the area is the box's where the row has one, else the mask's."""
-    if kind == "segm" and "segmentation" not in row:
-        return None
     if "bbox" in row:
         box, area = row["bbox"], row["bbox"][2] * row["bbox"][3]
     else:
@@ -96,7 +119,7 @@ def run_engine(
     """An accumulated `COCOeval`, with any further `params`. It gets fresh ids from 1, as pycocotools needs."""
     wanted = set(images)
     annotations = [_annotation(row, kind) for row in truth.rows if row["image_id"] in wanted]
-    results = [result for row in predictions if row["image_id"] in wanted and (result := _result(row, kind))]
+    results = [_result(row, kind) for row in _of_kind(predictions, kind) if row["image_id"] in wanted]
 
     def index(rows: list[Row]) -> Any:
         content = {

@@ -1,7 +1,8 @@
 """A trained model, opened for a command other than `train`."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,13 @@ class StoredModel:
     fingerprint: dict[str, Any]
     same_data: bool  # the request leaves the dataset's location as it was in training
     best_f1_threshold: float | None = None
+    trained_on: Sequence[str] | None = ()  # fingerprints of its training images; None if the checkpoint has no record
+    training_data: dict[str, Any] = field(default_factory=dict)  # the `data` section of its run
+    locates_dataset: bool = True  # in an export, that section has no paths
+
+    @property
+    def classes(self) -> list[str]:
+        return self.spec.classes
 
     @property
     def threshold(self) -> float:
@@ -73,9 +81,18 @@ def _open_checkpoint(request: Request, command: str) -> StoredModel:
     same_data &= not any(re.match(r"data\.\w+\.dataset", key) for key in request.typed_keys)
     if not same_data:  # these paths belonged to the other dataset
         asked = request.config.plain()["data"]
-        located = ("root", "sources", "format", "train", "val", "test")
+        located = ("root", "sources", "format", "train", "val", "test", "repair", "ignore_problems", "class_field")
         stored = stored | {"data": stored["data"] | {key: asked[key] for key in located}}
     config = inherit(request, stored, checkpoint.typed_keys, command)
     threshold = checkpoint.state.last_validation.get("val/best_f1_threshold")
-    weights = checkpoint.validated_weights
-    return StoredModel(config, checkpoint.spec, weights, checkpoint.fingerprint, same_data, threshold)
+    return StoredModel(
+        config,
+        checkpoint.spec,
+        checkpoint.validated_weights,
+        checkpoint.fingerprint,
+        same_data,
+        threshold,
+        checkpoint.trained_on,
+        checkpoint.config["data"],
+        checkpoint.locates_dataset,
+    )

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -25,7 +26,7 @@ from detfit.evaluation.scoring import Engine, Scores, Truth, score
 from detfit.inference.detect import RowCollector
 from detfit.messages import listing, logger
 from detfit.models.pretrained import matching_classes
-from detfit.structures import Instances, Resize, Row
+from detfit.structures import Batch, Instances, Resize, Row
 
 T = TypeVar("T")
 
@@ -38,8 +39,12 @@ def score_split(
     kinds: Sequence[str],
     engine: Engine,
     metrics: Mapping[str, Target | None] | None = None,
+    threshold: float | None = None,
 ) -> Evaluation:
+    """F1 and the mistakes are taken at `threshold`, or without one at the best for these images."""
     split = dataset.splits[name]
+    unlabelled = [split.source(position).unlabelled for position in range(len(split))]
+    predictions = [row for row in predictions if row["category_id"] not in unlabelled[row["image_id"]]]
     sizes = [split.size(position) for position in range(len(split))]
     truth = Truth(dataset.classes, sizes, truth_rows(split, "segm" in kinds), dataset.max_detections)
 
@@ -48,7 +53,7 @@ def score_split(
 
     sources = split.sources if len(split.sources) > 1 else ()
     by_source = {source.name: scores([p for p in images if split.source(p) is source]) for source in sources}
-    errors = find_errors(truth.rows, predictions, images)
+    errors = find_errors(truth.rows, predictions, images, threshold)
     own = own_metrics(metrics or {}, truth, predictions, images, "segm" in kinds)
     return Evaluation(truth, predictions, images, scores(images), by_source, errors, own)
 
@@ -74,7 +79,9 @@ class Validation:
         config: Config,
         context: RankContext,
         with_truth: bool = False,
+        threshold: float | None = None,
     ) -> None:
+        self._threshold = threshold
         self._dataset, self._name, self._config, self._context = dataset, name, config, context
         split, ranks = dataset.splits[name], context.topology.ranks
         reader = StrictReader(split, dataset.apply_exif, config.model.masks, tiled=bool(resize.tile))
@@ -108,9 +115,14 @@ class Validation:
             if count == len(self):
                 stream.close()  # Lightning asks for no more, and the workers would stay until the next validation
             self._context.activity.enter("validation")
-            yield item
+            yield replace(item, batches=list(map(self._with_unlabelled, item.batches)))
             if self._context.activity.stop_signal:
                 return
+
+    def _with_unlabelled(self, batch: Batch) -> Batch:
+        """For the validation's loss."""
+        split = self._dataset.splits[self._name]
+        return replace(batch, unlabelled=[split.source(position).unlabelled for position in batch.positions])
 
     def add(self, item: RankBatch, detections: list[Instances]) -> None:
         """Masks are encoded in a thread, while the device works on the next batch."""
@@ -137,7 +149,7 @@ class Validation:
             predictions = [row for position in images for row in rows[position]]
             kinds = ("bbox", "segm") if self._config.model.masks else ("bbox",)
             with activity.during("scoring the validation", long_call=True):
-                settings = self._config.val.engine, self._config.val.metrics
+                settings = self._config.val.engine, self._config.val.metrics, self._threshold
                 work = partial(score_split, self._dataset, self._name, predictions, images, kinds, *settings)
                 evaluation = _unless_stopped(work, activity)
         outcome = (evaluation.as_metrics(), 0) if evaluation else ({}, activity.stop_signal)

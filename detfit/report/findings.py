@@ -42,6 +42,7 @@ def findings(evaluation: Evaluation, dataset: Dataset, split_name: str) -> dict[
         "scores": {kind: vars(scores) for kind, scores in evaluation.scores.items()},
         "intervals": evaluation.intervals(),
         "threshold": errors.threshold,
+        "threshold_is_given": errors.threshold_is_given,
         "precision": errors.precision,
         "recall": errors.recall,
         "f1": errors.f1,
