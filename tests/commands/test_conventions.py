@@ -22,11 +22,15 @@ from detfit.distributed.launch import allow_fork
 
 
 class Blocks(torch.utils.data.Dataset):
+    def __init__(self, brightness):
+        self.brightness = brightness
+
     def __len__(self):
         return 6
 
     def __getitem__(self, index):
-        return torch.rand(3, 40, 40), {{"boxes": [[0, 0, 40, 40]], "labels": [0], "masks": torch.ones(1, 40, 40)}}
+        image = self.brightness * torch.rand(3, 40, 40)
+        return image, {{"boxes": [[0, 0, 40, 40]], "labels": [0], "masks": torch.ones(1, 40, 40)}}
 
 
 class Hello(lightning.Callback):
@@ -45,7 +49,7 @@ except detfit.UserError as error:
     print(error)
 with hydra.initialize(version_base="1.3"):
     ranks = {{"accelerator": "cpu"}}
-    data = {{"sources": [{{"root": {data!r}}}, {{"train": Blocks(), "val": Blocks()}}]}}
+    data = {{"sources": [{{"root": {data!r}}}, {{"train": Blocks(1), "val": Blocks(0.5)}}]}}
     own = dict(optim=torch.optim.NAdam, callbacks=[Hello()], val={{"metrics": [seen]}})
     own["augment"] = {{"transforms": lambda image, target: (255 - image, target)}}
     result = detfit.train(*{tiny}, data=data, epochs=1, run_dir="my run", trainer=ranks, **own)
