@@ -36,7 +36,7 @@ test-lowest:
 # SafeDDP alone, beside the oldest torch that it supports and each minor version of both Lightning packages.
 test-strategy:
 	$(PYTHON) -m venv .venv-strategy
-	.venv-strategy/bin/pip install torch==2.1.2 torchvision==0.16.2 torchmetrics==1.1.2 'numpy<2' 'setuptools<70' \
+	.venv-strategy/bin/pip install torch==2.1.2 torchvision==0.16.2 torchmetrics==1.2.0 'numpy<2' 'setuptools<70' \
 		pycocotools ./strategy
 	set -e; for version in 2.2 2.3 2.4 2.5; do \
 		.venv-strategy/bin/pip install "lightning==$$version.*" "pytorch-lightning==$$version.*" torch==2.1.2; \

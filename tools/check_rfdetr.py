@@ -44,6 +44,7 @@ def fit(root: Path, name: str) -> tuple[torch.Tensor, dict[str, float]]:
     pl.seed_everything(0)
     model = RFDETRNanoConfig(pretrain_weights=None, num_classes=1, resolution=128, num_queries=20, num_select=20)
     small = {"epochs": 1, "batch_size": 1, "grad_accum_steps": 1, "num_workers": 0, "multi_scale": False}
+    small["augmentation_backend"] = "torchvision"  # whose draws `seed_everything` fixes
     config = TrainConfig(
         dataset_dir=str(root), output_dir=str(root / name), tensorboard=False, compute_val_loss=True, **small
     )
@@ -60,11 +61,12 @@ def compare(rank: int, root: Path, port: int) -> None:
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
     results = {name: fit(root, name) for name in STRATEGIES}
-    for name, (weights, scores) in results.items():
-        if rank == 0:
+    if rank == 0:
+        for name, (weights, scores) in results.items():
             apart = (weights - results["stock"][0]).abs().max()
             print(f"{name}: weights at most {apart:.1e} from stock's; val/loss {scores['val/loss']:.6f}")
-        torch.testing.assert_close((weights, scores), results["stock"], rtol=1e-4, atol=1e-5)
+    for result in results.values():
+        torch.testing.assert_close(result, results["stock"], rtol=1e-4, atol=1e-5)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -45,8 +45,6 @@ class GathersUnevenStates(Metric):
 def with_coco_evaluation(metric: Metric, evaluation: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Have `MeanAveragePrecision.compute` call `evaluation` with its `COCOeval` class and that class's arguments."""
     owner: Any = getattr(metric, "_coco_backend", metric)  # since torchmetrics 1.7
-    if not hasattr(owner, "cocoeval"):  # before 1.2
-        return nullcontext()
     return patch.object(type(owner), "cocoeval", partial(evaluation, owner.cocoeval))
 
 

@@ -79,7 +79,9 @@ class SafeDDPMixin(CountingMixin):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        if self._run is not None or not dist.is_initialized() or self.lightning_module is None:
+        # Only a trainer's run ends in `teardown`.
+        is_in_run = self.lightning_module is not None and self._trainer.state.status == "running"
+        if self._run is not None or not is_in_run or not dist.is_initialized():
             return
         host = self.cluster_environment.main_address  # type: ignore[union-attr]
         supervision = Supervision(host, self.hang_seconds, waits_only=self._hang_seconds is None)

@@ -56,7 +56,7 @@ def used_before_a_fork(side):
 
 @program(ONE)
 def export(side):
-    (own := metric(side, iou_type=("bbox", "segm"))).update(*image(1))
+    (own := metric(side)).update(*image(1))
     own.tm_to_coco(name := f"export{os.getpid()}")
     return [row["score"] for row in json.loads(Path(f"{name}_preds.json").read_text())]
 

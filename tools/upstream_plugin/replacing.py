@@ -29,16 +29,17 @@ def _replace() -> None:
     torchmetrics.detection.MeanAveragePrecision = torchmetrics.detection.mean_ap.MeanAveragePrecision = CocoAP
 
 
-def _with_environment(environment: dict[str, str], function, *arguments) -> None:
+def _as_if_spawned(environment: dict[str, str], function, *arguments) -> None:
     os.environ.clear()
     os.environ.update(environment)
+    multiprocessing.set_start_method("spawn", force=True)
     function(*arguments)
 
 
 def _start_quickly(original, function, start_method="spawn", **options):
     """A fork server gets its arguments pickled as `spawn` does, and spares each rank the imports."""
     if start_method == "spawn":
-        function, start_method = partial(_with_environment, dict(os.environ), function), "forkserver"
+        function, start_method = partial(_as_if_spawned, dict(os.environ), function), "forkserver"
     return original(function, start_method=start_method, **options)
 
 
