@@ -38,7 +38,7 @@ test-strategy:
 	$(PYTHON) -m venv .venv-strategy
 	.venv-strategy/bin/pip install torch==2.1.2 torchvision==0.16.2 torchmetrics==1.2.0 'numpy<2' 'setuptools<70' \
 		pycocotools ./strategy
-	set -e; for version in 2.2 2.3 2.4 2.5; do \
+	set -e; for version in 2.0 2.1 2.2 2.3 2.4 2.5; do \
 		.venv-strategy/bin/pip install "lightning==$$version.*" "pytorch-lightning==$$version.*" torch==2.1.2; \
 		LIGHTNING=lightning .venv-strategy/bin/python tools/compare_ddp.py; \
 		LIGHTNING=pytorch_lightning .venv-strategy/bin/python tools/compare_ddp.py; \

@@ -10,9 +10,8 @@ from typing import Any
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
-def from_lightning(trainer: object, name: str) -> Any:
-    """`name`, such as `callbacks.Timer`, from the copy of Lightning that `trainer` belongs to."""
-    modules = [base.__module__ for base in type(trainer).__mro__]
-    package = next(package for package in _PACKAGES if f"{package}.trainer.trainer" in modules)
+def from_lightning(part: object, name: str) -> Any:
+    """`name`, such as `callbacks.Timer`, from the copy of Lightning that a trainer or strategy belongs to."""
+    package = next(own for base in type(part).__mro__ for own in _PACKAGES if base.__module__.startswith(f"{own}."))
     module, _, attribute = name.rpartition(".")
     return pkgutil.resolve_name(f"{package}.{module}:{attribute}")

@@ -176,7 +176,7 @@ class SavedProgress(NamedTuple):
 
 
 def saved_progress(checkpoint: dict[str, Any]) -> SavedProgress | None:
-    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    loop = (checkpoint.get("loops") or {}).get("fit_loop") or {}
     if not (batches := loop.get("epoch_loop.batch_progress")) or not batches["total"]["processed"]:
         return None
     epochs, total, current = (

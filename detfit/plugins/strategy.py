@@ -167,9 +167,8 @@ class SafeDDPMixin(CountingMixin):
     # Checkpoints.
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        is_stock = self._run is not None and storage_options is None
-        is_stock = is_stock and type(self.checkpoint_io) is from_lightning(self._trainer, "plugins.TorchCheckpointIO")
-        if is_stock and self.is_global_zero and (path := local_path(filepath)):
+        is_stock = type(self.checkpoint_io) is from_lightning(self, "plugins.TorchCheckpointIO")
+        if is_stock and storage_options is None and self.is_global_zero and (path := local_path(filepath)):
             save_atomically(checkpoint, path)
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)

@@ -4,6 +4,7 @@ This follows the names in a hook's bytecode to the functions and objects that th
 errs towards "yes", which only keeps stock DDP's behaviour.
 """
 
+import re
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,10 +26,12 @@ _LIBRARIES = sys.stdlib_module_names | {
     "detfit", "lightning", "lightning_fabric", "lightning_utilities", "numpy", "pytorch_lightning", "torch",
     "torchmetrics",
 }  # fmt: skip
-_COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast_object", "gather_object", "reduce_bool")
+_COLLECTIVE = re.compile(
+    r"\w*(all_gather|all_reduce|all_to_all|barrier|broadcast_object|gather_all|gather_object|reduce_bool|sync_ddp)\w*"
+)
 _AMBIGUOUS = {"broadcast", "gather", "recv", "reduce", "reduce_scatter", "scatter", "send"}  # tensors have such too
 _OWNERS = {"dist", "distributed", "strategy"}
-_HIDDEN_COLLECTIVES = {"save_checkpoint", "log_dir"}
+_HIDDEN_COLLECTIVES = {"enable_graph", "log_dir", "save_checkpoint", "sync_dist_group"}
 _AVERAGING = {"cat", "clear", "mean", "stack", "sum"}
 _IMPLICIT_CALLS = ("__call__", "forward", "backward", "_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -42,11 +45,11 @@ def why_shards_must_be_even(trainer: "Trainer", stage: str) -> str | None:
     steps = _Reach(start + batch_hooks, calls=True)
     ends = _Reach(start + _hooks(trainer, f"on_{stage}_epoch_end", f"on_{stage}_end"), calls=False)
     in_steps = steps.collectives | (steps.names & _HIDDEN_COLLECTIVES)
-    if steps.metrics and "compute" in steps.names:
-        in_steps.add("compute")
+    if steps.metrics:
+        in_steps |= steps.names & {"compute", "sync"}
     if in_steps or ends.collectives:
         return f"the {stage} hooks call {min(in_steps or ends.collectives)}"
-    if any(has_own_sync(metric) for metric in steps.metrics + ends.metrics):
+    if any(_communicates(metric) for metric in steps.metrics + ends.metrics):
         return "a metric synchronises in its own way"
     # A torchmetrics result is the same on all ranks. A mean of the ranks' own means is not that of uneven shards.
     if "sync_dist" in ends.names and ("compute" not in ends.names or ends.names & _AVERAGING):
@@ -64,6 +67,13 @@ def metrics_of(trainer: "Trainer") -> list[Metric]:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     holders = [trainer.lightning_module, *(value for callback in callbacks for value in vars(callback).values())]
     return _Reach(holders, calls=False).metrics
+
+
+def _communicates(metric: Metric) -> bool:
+    """Apart from the usual gather in `compute`. A wrapper such as `MinMaxMetric` computes its base on every call."""
+    is_wrapper = metric.full_state_update and any(isinstance(part, Metric) for part in metric.children())
+    kind = type(metric)
+    return bool(is_wrapper or has_own_sync(metric) or _Reach([kind, kind.update, kind.compute], calls=True).collectives)
 
 
 def _hooks(trainer: "Trainer", *names: str) -> list[Any]:
@@ -139,7 +149,7 @@ class _Reach:
 
 
 def _collectives(names: set[str]) -> set[str]:
-    found = {name for name in names if name.isidentifier() and name.startswith(_COLLECTIVES)}
+    found = {name for name in names if name.isidentifier() and _COLLECTIVE.fullmatch(name)}
     return found | (names & _AMBIGUOUS) if names & _OWNERS else found
 
 

@@ -16,7 +16,7 @@ KINDS = ["samples", "logs", "communication", "backward", "arguments", "detection
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_program_gives_the_result_that_it_names(kind):
-    assert "\n0 of " in run(kind, main="compare_ddp:main").output
+    assert "Wrong: []. Broken without SafeDDP: []." in run(kind, main="compare_ddp:main").output
 
 
 @pytest.mark.slow

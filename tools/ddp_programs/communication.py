@@ -89,6 +89,32 @@ def metric_computed_in_the_step(side):
 
 
 @program(STOCK)
+def metric_that_wraps_another(side):
+    class Tracks(Toy):
+        def validation_step(self, batch, _):
+            self.kept.append(self.extremes(batch)["raw"])
+
+    (module := Tracks()).extremes = torchmetrics.MinMaxMetric(torchmetrics.MeanMetric())
+    side.trainer().validate(module, numbers(5))
+    return module.kept
+
+
+@program(STOCK)
+def own_metric_that_counts_over_ranks(side):
+    class Count(torchmetrics.SumMetric):
+        def update(self, batch):
+            super().update(total(batch.sum()))
+
+    class Counts(Toy):
+        def validation_step(self, batch, _):
+            self.count.update(batch)
+            self.log("count", self.count)
+
+    (module := Counts()).count = Count()
+    return side.trainer().validate(module, numbers(5))
+
+
+@program(STOCK)
 def gather_at_the_end_and_cut_the_padding(side):
     class Cuts(Keeps):
         def on_validation_epoch_end(self):
