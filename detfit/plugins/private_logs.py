@@ -36,7 +36,7 @@ class _Part(NamedTuple):
 
     meta: Any
     value: float | None  # None for a torchmetrics object, which gathers its own state
-    count: float  # type: ignore[assignment]
+    weight: float
 
 
 class MergedLog(ExitStack):
@@ -118,7 +118,7 @@ class MergedLog(ExitStack):
 
     def _post(self, key: str, entry: Any, count: float) -> None:
         part, key_id = _Part(entry.meta, float(entry._forward_cache), float(count)), zlib.crc32(key.encode())
-        self._posted.append((entry, key_id, collectives.post_note((_VALUE, key_id, part.value, part.count))))
+        self._posted.append((entry, key_id, collectives.post_note((_VALUE, key_id, part.value, part.weight))))
         if self._trainer.training:
             self._step_parts[key] = part
 
@@ -199,9 +199,9 @@ def _is_merged(entry: Any) -> bool:
 
 
 def _reduced(parts: list[Any]) -> float:
-    meta, counted = parts[0].meta, [part for part in parts if part.count]
+    meta, counted = parts[0].meta, [part for part in parts if part.weight]
     if meta.is_mean_reduction:
-        total = sum(part.count for part in counted)
-        return sum(part.value * part.count for part in counted) / total if total else math.nan
+        total = sum(part.weight for part in counted)
+        return sum(part.value * part.weight for part in counted) / total if total else math.nan
     values = [part.value for part in parts]
     return sum(values) if meta.is_sum_reduction else max(values) if meta.is_max_reduction else min(values)

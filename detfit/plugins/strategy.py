@@ -58,9 +58,8 @@ class SafeDDPMixin(CountingMixin):
         self.checksum_every_steps = checksum_every_steps
         self._run: Lockstep | None = None  # between `setup_environment` and `teardown`
         if hang_seconds is not None:  # the process group must not give up before the watchdog has named the cause
-            private.raise_timeout(
-                self, timedelta(seconds=min(2 * hang_seconds, collectives.NO_TIMEOUT.total_seconds()))
-            )
+            seconds = min(2 * hang_seconds, collectives.NO_TIMEOUT.total_seconds())
+            private.raise_timeout(self, timedelta(seconds=seconds))
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -117,10 +116,8 @@ class SafeDDPMixin(CountingMixin):
         A rank that did not use a parameter sends its bucket late, after a layer's own collectives in that pass, and
         one group would pair the two wrongly. On a GPU a group takes memory, so only a model with such a layer gets one.
         """
-        options = private.ddp_options(self)
-        if any(
-            options.get(name) for name in ("process_group", "device_mesh", "find_unused_parameters", "static_graph")
-        ):
+        given = {name for name, value in private.ddp_options(self).items() if value not in (None, False)}
+        if given & {"process_group", "device_mesh", "find_unused_parameters", "static_graph"}:
             return False
         if self.root_device.type == "cpu":
             return True
