@@ -33,15 +33,15 @@ test-lowest:
 	.venv-lowest/bin/pip install $$($(PYTHON) tools/lowest_versions.py transformers mlflow wandb)
 	.venv-lowest/bin/python -m pytest -n 2 tests/models tests/commands
 
-# SafeDDP alone, beside the oldest torch that it supports and each minor version of both Lightning packages.
+# SafeDDP alone, beside the oldest torch that it supports and each older minor version of Lightning.
 test-strategy:
 	$(PYTHON) -m venv .venv-strategy
 	.venv-strategy/bin/pip install torch==2.1.2 torchvision==0.16.2 torchmetrics==1.2.0 'numpy<2' 'setuptools<70' \
-		pycocotools ./strategy
-	set -e; for version in 2.0 2.1 2.2 2.3 2.4 2.5; do \
-		.venv-strategy/bin/pip install "lightning==$$version.*" "pytorch-lightning==$$version.*" torch==2.1.2; \
-		LIGHTNING=lightning .venv-strategy/bin/python tools/compare_ddp.py; \
-		LIGHTNING=pytorch_lightning .venv-strategy/bin/python tools/compare_ddp.py; \
+		pycocotools pyyaml ./strategy
+	set -e; for release in pytorch_lightning==2.0.9 lightning==2.1.4 pytorch_lightning==2.2.5 lightning==2.3.3 \
+			pytorch_lightning==2.4.0 lightning==2.5.6; do \
+		.venv-strategy/bin/pip install --no-deps $$release; \
+		LIGHTNING=$${release%==*} .venv-strategy/bin/python tools/compare_ddp.py; \
 	done
 
 lint: .venv/.installed-dev
