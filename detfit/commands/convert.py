@@ -1,7 +1,6 @@
 """`detfit convert`: the dataset as it was read and repaired, written as COCO, YOLO or LabelMe."""
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,7 @@ from detfit.data.writers.dataset import WRITERS, write_dataset
 from detfit.data.writers.records import Categories, LabelledImage
 from detfit.errors import UserError
 from detfit.messages import logger, progress_bar
-from detfit.runs.folder import claimed
-from detfit.runs.outputs import require_empty, staged
+from detfit.runs.outputs import empty_folder, require_empty, staged
 
 
 def run(request: Request) -> None:
@@ -35,7 +33,7 @@ def run(request: Request) -> None:
     dataset = settle_scaling(dataset, request.auto_keys)  # for the images that have to be saved anew
     announce(dataset)
     splits = {name: _labelled_images(split, name) for name, split in dataset.splits.items()}
-    with claimed(output, "output", partial(require_empty, output)), staged(output) as folder:
+    with empty_folder(output), staged(output) as folder:
         categories = Categories(list(dataset.classes), dataset.category_ids)
         write_dataset(folder, config.to, splits, categories, dataset.apply_exif, dataset.scaling)
     logger.info(f"Wrote {output}.")

@@ -26,10 +26,12 @@ from detfit.config.auto import AUTO, STAND_INS, auto_keys, with_values
 from detfit.config.checking import flatten, unknown_key
 from detfit.config.environment import find_interpolations, with_interpolations
 from detfit.config.schema import OWN_BACKBONE, Config
+from detfit.config.secrets import conceal_typed_secrets
 from detfit.config.targets import add_to_import_path
 from detfit.errors import UserError, first_line
 
 GROUPS = ("experiment", "model", "backbone", "augment", "optim", "logger")
+TYPED_OUT = "{...}"
 
 _APP_STATE = (GlobalHydra, JobRuntime, VersionBase)
 _QUOTES = "'\""
@@ -59,11 +61,18 @@ class Request:
     @property
     def options(self) -> dict[str, str]:
         """The option that the command chooses for each group that it names."""
-        return {_key(override): override.partition("=")[2] for override in self.overrides if _key(override) in GROUPS}
+        chosen = {_key(override): override.partition("=")[2] for override in self.overrides if _key(override) in GROUPS}
+        return {group: option_name(option) for group, option in chosen.items()}
+
+
+def option_name(option: str) -> str:
+    """A group can also be typed out as `{_target_: ...}`, whose arguments may be secrets or paths."""
+    return option if re.fullmatch(r"[\w./-]*", option) else TYPED_OUT
 
 
 def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> Request:
     """Apply Hydra overrides to the shipped configs and to those in `config_dir`."""
+    conceal_typed_secrets(overrides)
     # Hydra refuses `+trainer.fast_dev_run=true`, the habit from other projects, for a key that exists.
     arguments = [_quote_path(re.sub(r"^\+(?=\w+\.[^=]*=)", "++", override)) for override in overrides]
     if config_dir is not None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from detfit.config.checking import check, flatten, nest
-from detfit.config.compose import Request
+from detfit.config.compose import TYPED_OUT, Request
 from detfit.config.environment import resolve_again, stored_interpolations, with_interpolations
 from detfit.config.fields import Kind
 from detfit.config.schema import Config
@@ -94,7 +94,7 @@ def changes(stored: dict[str, Any], config: Config, kind: Kind) -> list[Change]:
 def _was_chosen(group: str, option: str, typed_keys: Sequence[str]) -> bool:
     """The first release stored that a group was typed, but not with which option."""
     options = [key.partition("=")[2] for key in typed_keys if key.startswith(f"{group}=")]
-    return group in typed_keys and options in ([], [option])
+    return option != TYPED_OUT and group in typed_keys and options in ([], [option])
 
 
 def _narrowness(key: str, typed_keys: Sequence[str]) -> int:

@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from detfit.redaction import conceal, redact_url
 
 VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
-_SECRET_KEY = re.compile(
-    r"[._-](password|passwd|secret|token|(api|access|secret)_?key|authorization|webhook\w*)$", re.IGNORECASE
-)
+_SECRET_NAME = r"(?:password|passwd|secret|token|(?:api|access|secret)_?key|authorization|webhook\w*)"
+_SECRET_KEY = re.compile(rf"[._-]{_SECRET_NAME}$", re.IGNORECASE)
+_TYPED_SECRET = re.compile(rf"""{_SECRET_NAME}\s*[:=]\s*['"]?([^,'"}}$]+)""", re.IGNORECASE)
+_SIGNATURE = re.compile(rf"[?&][\w-]*(?:{_SECRET_NAME}|pwd|key|sig\w*|credential)=[^&]", re.IGNORECASE)
 _DOWNLOAD_KEYS = ("resume", "init_from", "checkpoint", "baseline")  # a resume never reads these again
 
 
@@ -26,12 +27,21 @@ def hide_secrets(values: dict[str, Any], interpolations: Mapping[str, str]) -> d
             return redact_url(shown)
         typed = VARIABLE.sub("", shown)
         is_named_secret = typed == shown != "" and _SECRET_KEY.search(key) and is_argument(values, key)
+        if VARIABLE.search(shown.partition("?")[2]) and not _SIGNATURE.search(typed):
+            typed = typed.partition("?")[0]  # the user has marked which part of the query is secret
         if is_named_secret or redact_url(typed) != typed:
             conceal(value)
             return variable_for(key, value)
         return shown
 
     return map_leaves(values, hide, whole=interpolations)
+
+
+def conceal_typed_secrets(overrides: Iterable[str]) -> None:
+    """Before Hydra reads them, since its errors quote an override whole."""
+    for override in overrides:
+        for secret in _TYPED_SECRET.findall(override):
+            conceal(secret)
 
 
 def variable_for(key: str, secret: object) -> str:

@@ -87,7 +87,13 @@ def find_source(
             return VideoFiles(path.parent, [path.name])
         return ImageFiles(path.parent, [path.name], apply_exif, scaling)
     if path.is_dir():
-        found = [os.path.join(path, file) for file in Tree(path).files]  # noqa: PTH118
+        tree = Tree(path)
+        found = [os.path.join(path, file) for file in tree.files]  # noqa: PTH118
+        if outputs := [name for name in tree.outputs_with_images if path / name != (leave_out and leave_out.parent)]:
+            logger.warning(
+                f"These folders hold what a detfit command wrote, and are left out: {listing(outputs, 3)}. To predict "
+                "on one, give it as the source."
+            )
     else:
         found = sorted(glob.glob(source, recursive=True))  # noqa: PTH207
     found = [file for file in found if not (leave_out and file.startswith(f"{leave_out}/"))]

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from detfit.config.compose import option_name
 from detfit.config.schema import Config
 from detfit.data.intake import recall_training_images
 from detfit.data.plan import Timeline
@@ -25,7 +26,10 @@ from detfit.storage import atomic_copy, atomic_link, atomic_write
 
 FORMAT_VERSION = 2
 LAST, BEST = "last.ckpt", "best.ckpt"
-_FACTS_OF_FORMAT_1 = ("run_dir", "seed", "batch_size", "image_size", "model", "backbone", "augment", "optim", "ema")
+_FACTS_OF_FORMAT_1 = (
+    "run_dir", "init_from", "seed", "epochs", "batch_size", "loss_group_size", "image_size", "exact", "batch_norm",
+    "tiles", "data", "model", "backbone", "augment", "optim", "ema",
+)  # fmt: skip
 
 
 def describe(
@@ -144,9 +148,12 @@ def copy_for_branch(original: Path, copy: Path, run: Identity, config: Config) -
 
 
 def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has no identity. What a resume leaves alone gives one, in which a run's folder and mirror agree."""
+    """Format 1 has no identity. Its folder, recipe and dataset give one, in which a run's folder and mirror agree."""
     if stored["format_version"] == 1:
-        facts = [stored["dataset"], *(stored["config"].get(key) for key in _FACTS_OF_FORMAT_1)]
+        config = stored["config"] | {"data": stored["config"]["data"] | {"workers": None}}
+        facts = [stored["dataset"], *(config.get(key) for key in _FACTS_OF_FORMAT_1)]
+        typed = (key.partition("=") for key in stored["typed_keys"])
+        stored = stored | {"typed_keys": [group + sign + option_name(option) for group, sign, option in typed]}
         stored = stored | {"run": asdict(Identity.derived_from(facts)), "locates_dataset": True, "trained_on": None}
     return stored | {"format_version": FORMAT_VERSION, "config": migrate_config(stored["config"])}
 

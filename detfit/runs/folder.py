@@ -14,7 +14,7 @@ from detfit.messages import command_line
 from detfit.runs.checkpoints import CheckpointFolder, read_checkpoint
 from detfit.runs.identity import IDENTITY, Contents, Identity, require_empty_or_own
 from detfit.runs.lease import LEASE_PREFIX
-from detfit.runs.locks import locked, mark_as_output
+from detfit.runs.locks import locked
 from detfit.runs.records import METRICS, SYSTEM
 from detfit.storage import OUTPUT_MARKER, atomic_write, make_folder
 
@@ -76,7 +76,6 @@ def claimed(folder: Path, key: str, require_free: Callable[[], None]) -> Iterato
     require_free()
     with locked(folder, key):
         require_free()
-        mark_as_output(folder)
         yield
 
 
@@ -92,9 +91,3 @@ def write_config(folder: Path, config: Config) -> None:
 
 def how_to_resume(run_dir: Path, step: int) -> str:
     return f"Saved at step {step}. Go on with:\n  {command_line('train', f'resume={run_dir}')}"
-
-
-def output_folder(*arguments):  # type: ignore[no-untyped-def]
-    from detfit.runs import outputs
-
-    return outputs.output_folder(*arguments)

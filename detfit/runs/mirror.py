@@ -16,6 +16,7 @@ from detfit.runs.checkpoints import BEST, LAST, read_checkpoint
 from detfit.runs.folder import POSITION, RECORDS
 from detfit.runs.identity import IDENTITY, Contents, Identity, require_empty_or_own
 from detfit.runs.lease import LEASE_PREFIX, Lease
+from detfit.runs.records import SYSTEM
 from detfit.runs.state import Position
 from detfit.runs.store import Store, is_url
 from detfit.storage import OUTPUT_MARKER, PARTIAL_SUFFIX, cache_folder
@@ -43,8 +44,9 @@ class Mirror:
             return None  # a run folder, which is nobody's mirror
         if IDENTITY in names:
             return self._stored_identity()
-        if POSITION in names and self._store.version(_CHECKPOINTS[-1]):  # of format 1
-            return read_checkpoint(local_copy(f"{self.url.rstrip('/')}/{_CHECKPOINTS[-1]}")).run
+        for name in reversed(_CHECKPOINTS):  # a mirror of format 1 has only these to tell
+            if SYSTEM in names and self._store.version(name):
+                return read_checkpoint(local_copy(f"{self.url.rstrip('/')}/{name}")).run
         return None
 
     def position(self) -> Position | None:
@@ -52,6 +54,10 @@ class Mirror:
         if (content := self._store.read(POSITION)) is not None:
             return Position(*json.loads(content))
         return Position(0, 0, 0) if any(self._store.version(name) for name in _CHECKPOINTS) else None
+
+    def has(self, position: Position) -> bool:
+        """A bucket's rules may have deleted its large files since."""
+        return self.position() == position and self._store.version(_CHECKPOINTS[-1]) is not None
 
     def contents(self) -> Contents:
         """The claim of a job that has saved nothing counts as empty. If that job is alive, its lease says so."""

@@ -5,12 +5,14 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from detfit.errors import DetfitError
 from detfit.runs.folder import claimed, contents_of, new_folder
 from detfit.runs.identity import Contents, require_empty_or_own
+from detfit.runs.locks import mark_as_output
 from detfit.storage import OUTPUT_MARKER, atomic_write, make_folder
 
 _STAGING = f"{OUTPUT_MARKER}.staging"
@@ -26,7 +28,16 @@ def output_folder(run_dir: str | None, command: str, files: Sequence[str]) -> It
         require_empty_or_own(folder, contents_of(folder, tuple(files)), None, "Choose another run_dir.")
 
     with claimed(folder, "run_dir", require_free):
+        mark_as_output(folder)
         yield folder
+
+
+@contextmanager
+def empty_folder(folder: Path) -> Iterator[None]:
+    """The folder that `output` names, locked."""
+    with claimed(folder, "output", partial(require_empty, folder)):
+        mark_as_output(folder)
+        yield
 
 
 def require_empty(folder: Path) -> None:

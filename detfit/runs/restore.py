@@ -8,6 +8,7 @@ from detfit.errors import UserError
 from detfit.messages import logger
 from detfit.runs.checkpoints import BEST, CheckpointFolder, copy_for_branch, read_checkpoint
 from detfit.runs.folder import FINDINGS, LOGGER_IDS, REPORT, require_own_folder, write_identity
+from detfit.runs.locks import mark_as_output
 from detfit.runs.records import copy_records
 from detfit.runs.resume import StartingPoint
 from detfit.storage import atomic_copy
@@ -16,6 +17,7 @@ from detfit.storage import atomic_copy
 def restore_folder(start: StartingPoint, folder: Path, config: Config) -> Path | None:
     """Returns where in the folder the checkpoint now is."""
     require_own_folder(folder, start.run)
+    mark_as_output(folder)
     write_identity(folder, start.run)
     checkpoint, source = start.checkpoint, start.source_folder
     if checkpoint is None:

@@ -23,6 +23,7 @@ class StartingPoint:
     run: Identity
     folder: Path | None = None
     checkpoint: Checkpoint | None = None
+    mirror: str | None = None  # the one that `resume` names, if the run is to go on writing to it
 
     @property
     def source_folder(self) -> Path | None:
@@ -116,7 +117,9 @@ def _from_mirror(url: str, run_dir: Path | None, given_mirror: str | None, held:
     if run_dir is not None and given_mirror and (run := mirror.run()) and Mirror(given_mirror).run() == run:
         return _newest_or_new(run_dir, given_mirror, None, held)
     checkpoint = _fetch(mirror, held)
-    return _branch(checkpoint, run_dir, held) if run_dir else StartingPoint(checkpoint.run, None, checkpoint)
+    if run_dir is not None:
+        return _branch(checkpoint, run_dir, held)
+    return StartingPoint(checkpoint.run, None, checkpoint, url)
 
 
 def _fetch(mirror: Mirror, held: ExitStack) -> Checkpoint:

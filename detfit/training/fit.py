@@ -107,7 +107,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
     data = DetectionData(stream, timeline, validation, controller.validation_is_due, activity)
     with signals_left_alone(trainer), validation_on_request_only(trainer):
         trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
-    require_delivered(controller.undelivered, job.run_dir)
+    require_delivered(controller.undelivered, job.run_dir, config.save.mirror)
     return TrainResult.of(job.run_dir, trainer.global_step, job.state, config.epochs)
 
 

@@ -10,7 +10,7 @@ from detfit import redaction
 from detfit.config.compose import compose
 from detfit.config.environment import note_as_own
 from detfit.config.fields import Kind
-from detfit.config.inherit import changes, inherit
+from detfit.config.inherit import changes, inherit, typed_so_far
 from detfit.errors import UserError
 from detfit.redaction import redact
 from harness import fault, run
@@ -65,6 +65,7 @@ def test_long_text_is_redacted_in_linear_time():
         ("+backbone._target_=a.B", "+backbone.login=${oc.env:PLANTED}"),
         ("+backbone._target_=a.B", f"+backbone.token={SECRET}"),
         ("logger=mlflow", "logger.tracking_uri='http://me:${oc.env:PLANTED}@127.0.0.1'"),
+        (NOTIFY, "+callbacks.notify.url='https://127.0.0.1/hook?channel=ml&token=${oc.env:PLANTED}'"),
         ("logger=wandb", "logger.project=${oc.env:PLANTED}"),
         ("save.mirror=s3://${oc.env:PLANTED}/run",),
         ("data.root=/data/${oc.env:PLANTED}",),
@@ -104,6 +105,16 @@ def test_the_recipe_and_numbers_are_stored_by_value_so_that_a_model_opens_anywhe
 def test_a_value_that_format_1_stored_is_no_change_of_recipe():
     request = compose(["+backbone._target_=a.B", "+backbone.login=${oc.env:PLANTED}"])
     assert changes(request.config.model_dump(mode="json"), request.config, Kind.RECIPE) == []
+
+
+def test_a_group_that_is_typed_out_is_remembered_without_its_arguments():
+    request = compose(["~logger", f"++logger={{_target_:a.B,api_key:{SECRET}}}"])
+    assert SECRET not in f"{typed_so_far(request, [])} {request.plain()}"
+
+
+def test_an_override_that_cannot_be_read_is_shown_without_its_secret():
+    with pytest.raises(UserError, match=r"Cannot read .*api_key:\*\*\*"):
+        compose([f"+callbacks.a={{_target_:a.B,api_key:{SECRET}==}}"])
 
 
 def test_an_invalid_value_from_the_environment_is_not_shown():

@@ -152,3 +152,13 @@ def test_a_stored_mirror_is_its_own_runs_alone(release, folder):
     assert "at step 77" in run(*command, f"run_dir={folder}").output
     mirror = Mirror(f"file://{release}/mirror")
     assert mirror.run() == run_in(release / folder) == own and mirror.position().step == 80
+
+
+@pytest.mark.parametrize("change", [{"init_from": "/first.ckpt"}, {"epochs": 50}, {"run_dir": "/other"}])
+def test_stored_runs_that_differ_in_little_get_different_identities(release, change):
+    content = checkpoint(release / "finished")
+    content["detfit"]["config"] |= change
+    content["detfit"]["typed_keys"].append("logger={_target_:a.B,token:hunter2}")
+    torch.save(content, release / "other.ckpt")
+    other = read_checkpoint(release / "other.ckpt")
+    assert other.run != run_in(release / "finished") and "hunter2" not in str(other.typed_keys)

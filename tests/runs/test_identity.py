@@ -11,6 +11,7 @@ import fsspec
 import pytest
 import safetensors
 
+from detfit.data.demo import write_shapes
 from detfit.errors import UserError
 from detfit.runs import lease as leases
 from detfit.runs.checkpoints import CheckpointFolder, read_checkpoint
@@ -324,3 +325,33 @@ def test_an_export_names_no_path_of_the_training_machine(tiny, shapes, tmp_path)
         assert '"/' not in file.metadata()["detfit"].replace("file://", "") and "private" not in str(file.metadata())
     assert "data.root" in run("eval", "checkpoint=model.safetensors", expect=2).output
     run("eval", "checkpoint=model.safetensors", "data.root=private/data")
+
+
+def test_a_finished_run_on_other_data_is_not_this_commands_result(exact, a, mirror_of_a):
+    write_shapes(Path("other"), train=5, val=3)
+    command = (*exact, "data.root=other", "resume=auto")
+    assert "not the one" in refused(*command, "run_dir=new", f"save.mirror={mirror_of_a}", untouched=[mirror_of_a])
+    assert "not the one" in refused(*command, "run_dir=a", untouched=[A])
+    assert not (Path("new") / ".detfit").exists()
+
+
+def test_a_mirror_that_was_moved_is_the_one_that_is_written_to(b):
+    run("train", "resume=b", "stop_at_step=3", "save.mirror=first")
+    moved = Path("first").rename("moved").absolute()
+    run("train", "resume=moved")
+    assert Mirror(f"file://{moved}").position().step == 8 and not Path("first").exists()
+
+
+def test_a_finished_run_restores_the_checkpoints_that_its_mirror_has_lost(a):
+    run("train", "resume=a", "save.mirror=mirror")
+    whole = snapshot("mirror")
+    shutil.rmtree("mirror/checkpoints")
+    run("train", "resume=a", "save.mirror=mirror")
+    assert snapshot("mirror") == whole
+
+
+def test_predict_names_an_output_folder_that_it_leaves_out(command, shapes):
+    for day in ("day1", "day2"):
+        shutil.copytree(shapes / "val", f"photos/{day}")
+    assert "left out" not in run(*command("predict"), "source=photos", "run_dir=photos/out").output
+    assert "are left out: out." in run(*command("predict"), "source=photos").output

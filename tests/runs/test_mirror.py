@@ -108,6 +108,7 @@ def test_a_run_whose_last_upload_fails_does_not_succeed_and_a_resume_sends_the_r
         finally:
             server.start()
     assert outcome.code == 1 and "lacks the last checkpoint" in outcome.output and "Done" not in outcome.output
+    assert outcome.output.endswith(f"resume={RUN.absolute()} save.mirror={url}\n")
     assert (
         "already finished" in run("train", "resume=run", "+callbacks.Trouble=null", "guards.outage_seconds=60").output
     )

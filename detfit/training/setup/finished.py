@@ -56,4 +56,4 @@ def deliver(folder: Path, run: Identity, saved: Position, config: Config, lease:
             feed = LoggerFeed(own_logger, folder, saved.step, patience.activity)
             lacking.append(feed.finish(patience.seconds))
             own_logger.finalize("success")
-    require_delivered(lacking, folder)
+    require_delivered(lacking, folder, config.save.mirror)

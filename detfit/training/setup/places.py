@@ -9,7 +9,7 @@ from detfit.errors import OutageError
 from detfit.messages import logger
 from detfit.runs.folder import new_folder
 from detfit.runs.lease import Lease
-from detfit.runs.locks import locked, mark_as_output
+from detfit.runs.locks import locked
 from detfit.runs.mirror import Mirror
 from detfit.runs.restore import restore_folder
 from detfit.runs.resume import StartingPoint
@@ -29,7 +29,6 @@ def occupy(start: StartingPoint, config: Config, held: ExitStack) -> tuple[Confi
     folder = start.folder
     if folder is None:
         held.enter_context(locked(folder := new_folder("train"), "run_dir"))
-        mark_as_output(folder)
     config = config.model_copy(update={"run_dir": str(folder)})
     note_as_own(config)
     with writing_to(folder):

@@ -39,7 +39,7 @@ from detfit.training.setup.job import Job
 from detfit.training.setup.limits import as_dev_run, limited_data, limited_steps
 from detfit.training.setup.own_parts import try_metrics, try_transforms
 from detfit.training.setup.places import occupy
-from detfit.training.setup.resuming import config_to_resume, continue_from, refuse_changed_recipe
+from detfit.training.setup.resuming import config_to_resume, continue_from, may_be_other_data, refuse_changed_recipe
 
 
 def prepare(
@@ -56,9 +56,11 @@ def prepare(
             start = find_start(config.resume, run_dir, config.save.mirror, held, handed_over)
     checkpoint = start.checkpoint
     if checkpoint is not None:
-        config = config_to_resume(request, checkpoint, start.is_branch)
+        config = config_to_resume(request, checkpoint, start)
         refuse_changed_recipe(checkpoint, config)
-        if result := already_done(start, checkpoint, config, held):
+        if not may_be_other_data(start, checkpoint, config) and (
+            result := already_done(start, checkpoint, config, held)
+        ):
             return result
     if topology.gpus:
         require_working_driver()
@@ -88,6 +90,8 @@ def prepare(
         model = build.build_detector(config, spec, initial_weights(config, spec))
     else:
         timeline, state = continue_from(checkpoint, config, fingerprint, epoch_steps)
+        if result := already_done(start, checkpoint, config, held):
+            return result
         spec = checkpoint.spec
         model = build.rebuild_detector(config, spec, checkpoint.weights)
     build.require_ignoring(model, dataset.unlabelled_classes)

@@ -11,21 +11,36 @@ from detfit.data.plan import Timeline
 from detfit.errors import UserError
 from detfit.messages import listing, logger
 from detfit.runs.checkpoints import Checkpoint
+from detfit.runs.resume import StartingPoint
 from detfit.runs.state import RunState
 from detfit.training.optim.schedule import build_schedule
 
 
-def config_to_resume(request: Request, checkpoint: Checkpoint, is_branch: bool) -> Config:
-    """A branch has a mirror only if its command gives it one."""
+def config_to_resume(request: Request, checkpoint: Checkpoint, start: StartingPoint) -> Config:
+    """A branch has a mirror only if its command gives it one. A run that is resumed from a mirror keeps that one."""
     stored = checkpoint.config
-    if is_branch:
+    if start.is_branch:
         mirror = request.config.plain()["save"]["mirror"]
         if stored["save"]["mirror"] and not mirror:
             logger.info(
                 "This is a branch, so it does not write to the first run's mirror. Add save.mirror to have one."
             )
         stored = stored | {"save": stored["save"] | {"mirror": mirror}}
-    return inherit(request, stored, checkpoint.typed_keys, "train")
+    config = inherit(request, stored, checkpoint.typed_keys, "train")
+    if start.mirror is None or "save.mirror" in request.typed_keys or config.save.mirror == start.mirror:
+        return config
+    interpolations = {key: text for key, text in config.interpolations.items() if key != "save.mirror"}
+    if "resume" in interpolations:
+        interpolations["save.mirror"] = interpolations["resume"]
+    save = config.save.model_copy(update={"mirror": start.mirror})
+    return config.model_copy(update={"save": save}).storing(interpolations)
+
+
+def may_be_other_data(start: StartingPoint, checkpoint: Checkpoint, config: Config) -> bool:
+    """Then even a finished run is this command's result only once the datasets have been compared."""
+    is_taken_up = config.resume == "auto" and start.source_folder != start.folder
+    moved = changes(checkpoint.config, config, Kind.OPERATIONAL)
+    return is_taken_up or any(change.key.startswith("data.") for change in moved)
 
 
 def refuse_changed_recipe(checkpoint: Checkpoint, config: Config) -> None:

@@ -34,7 +34,8 @@ class Uploader:
         """For a checkpoint of an earlier start, which the mirror may or may not have got."""
 
         def upload_if_behind() -> None:
-            if self._mirror.position() != saved:
+            self._mirror.require_own(self._run)
+            if not self._mirror.has(saved):
                 self._mirror.upload(self._run_dir, self._run, saved, self._lease)
 
         self._background.add(upload_if_behind)
