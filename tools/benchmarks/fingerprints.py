@@ -16,6 +16,7 @@ from detfit.config.compose import compose
 from detfit.data.contrast import settle_scaling
 from detfit.data.intake import load_dataset
 from detfit.data.leaks import training_fingerprints, without_trained_images
+from detfit.messages import logger
 
 _CASES = ((20_000, 1000), (1500, 300), (1500, 0))  # training and validation images
 
@@ -44,6 +45,7 @@ def _with_pictures(options: Options, train: int, val: int) -> Path:
 
 
 def _open(root: Path, scratch: Path) -> Figures:
+    logger.setLevel("ERROR")
     seconds = {}
     for side, settings in (("without", ["data.group_by=name", "data.leaked_images=keep"]), ("with", [])):
         config = compose([f"data.root='{root}'", *settings]).config.data
