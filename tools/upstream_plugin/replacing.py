@@ -14,7 +14,9 @@ import torchmetrics.detection
 from detfit.lightning import CocoAP, SafeDDP
 
 # Each of these asserts a fault that detfit cures.
-CURED: dict[str, str] = {}
+CURED = {
+    "test_many_detection_thresholds[pycocotools]": "it expects pycocotools' AP of -1 above 100 detections, not 0.6",
+}
 
 _USES_DDP = re.compile(r"(?<![a-z])ddp|DDPStrategy")
 _RUNS = re.compile(r"\.(fit|validate|test|predict)\(|run_model_test|spawn_launch|getattr\(trainer")
