@@ -14,6 +14,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import pytest
+
 PLUGIN_FOLDER = Path(__file__).parent / "upstream_plugin"
 PYTEST = [sys.executable, "-m", "pytest", "-p", "replacing", "--rootdir=.", "-qrfEx", "--disable-warnings"]
 
@@ -66,7 +68,8 @@ def main() -> None:
                 codes += run_lightning(tests, for_pytest)
             if (tests / "unittests").exists() and options.only != "lightning":
                 codes.append(run_torchmetrics(tests, options.coco, for_pytest))
-    sys.exit(max(codes, default="Neither project's tests are in that folder."))
+    ran = [code for code in codes if code != pytest.ExitCode.NO_TESTS_COLLECTED]
+    sys.exit(max(ran, default="No test of either project was found."))
 
 
 if __name__ == "__main__":

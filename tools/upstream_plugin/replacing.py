@@ -16,6 +16,8 @@ from detfit.lightning import CocoAP, SafeDDP
 # Each of these asserts a fault that detfit cures.
 CURED = {
     "test_many_detection_thresholds[pycocotools]": "it expects pycocotools' AP of -1 above 100 detections, not 0.6",
+    "test_find_unused_parameters_ddp_exception": "it expects the error for an unused parameter",
+    "test_find_unused_parameters_ddp_spawn_raises": "it expects the error for an unused parameter",
 }
 
 _USES_DDP = re.compile(r"(?<![a-z])ddp|DDPStrategy")
@@ -59,6 +61,8 @@ def _is_chosen(item: pytest.Function) -> bool:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in ("flaky", "DDP"):  # from plugins and settings that the projects' own environments have
         config.addinivalue_line("markers", marker)
+    # Lightning's settings make this an error, and its own all_gather raises it on a newer torch.
+    config.addinivalue_line("filterwarnings", "ignore:torch.distributed.nn.functional:FutureWarning")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
