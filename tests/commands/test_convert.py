@@ -174,3 +174,42 @@ def test_nothing_is_overwritten_and_a_failure_leaves_no_half_dataset(tmp_path, m
         convert("data", "coco")
     assert not list(Path("out").glob("[!.]*"))
     assert_same(objects(convert("data", "coco")), objects("data"))
+
+
+@pytest.mark.parametrize(
+    ("splits", "written"),
+    [
+        (["train"], {"train": "images/train", "val": "images/train"}),
+        (["train", "test"], {"train": "images/train", "val": "images/train", "test": "images/test"}),
+        (["val"], {"train": [], "val": "images/val"}),
+    ],
+)
+def test_data_yaml_has_the_two_splits_that_ultralytics_needs_and_is_read_back_as_it_was(tmp_path, splits, written):
+    for split in splits:
+        write_coco(tmp_path / "data", file=f"{split}/a.json", folder=split)
+    assert yaml.safe_load((convert("data", "yolo") / "data.yaml").read_text()) == written | {"names": ["cat"]}
+    assert list(load("out").splits) == splits
+
+
+def test_coco_has_no_rle_for_label_studio_and_no_category_0_for_cvat(tmp_path):
+    pixels = np.random.default_rng(0).random((8, 10)).repeat(10, 0).repeat(10, 1) < 0.6
+    annotations = [masked(pixels=pixels, category_id=0, iscrowd=crowd) for crowd in (0, 1)]
+    write_coco(tmp_path / "data", annotations=annotations, categories=[{"id": 0, "name": "cat"}])
+    written = COCO(convert("data", "coco") / "annotations/instances_train.json")
+    rows = list(written.anns.values())
+    assert [(row["category_id"], type(row["segmentation"]), row["iscrowd"]) for row in rows] == [
+        (1, list, 0),
+        (1, list, 1),
+    ]
+    assert_same(objects("out"), objects("data"), least_iou=1)
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_copies_have_names_and_formats_that_every_tool_and_disk_takes(tmp_path, to):
+    files = ["a.gif", "b.jfif", f"{'é' * 125}1.ppm", f"{'é' * 125}2.jpg"]
+    annotations = [{"image_id": n, "bbox": [n, 0, 10, 10]} for n in range(1, 5)]
+    write_text(tmp_path / "data/all.json", json.dumps(coco(annotations, [{"file_name": file} for file in files])))
+    for file in files:
+        write_image(tmp_path / "data" / file)
+    found = {round(box[0]): Path(name).suffix for (_, name), ((_, box, *_),) in objects(convert("data", to)).items()}
+    assert found == {1: ".png", 2: ".jpg", 3: ".png", 4: ".jpg"}

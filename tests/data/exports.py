@@ -194,3 +194,10 @@ def export(root, name):
         write_image(root / f"images/{stem}.jpg")
     WRITERS[name](root)
     return root
+
+
+def objects_by_image(dataset, name="train"):
+    """Each image's objects as (class, box)."""
+    split = dataset.splits[name]
+    labels, boxes = split.objects.labels, split.objects.boxes.round(6).tolist()
+    return [[(dataset.classes[labels[row]], boxes[row]) for row in split.object_rows(at)] for at in range(len(split))]

@@ -1,8 +1,15 @@
+import io
+import os
 import re
+import time
+import zipfile
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from detfit.data import sources
+from detfit.data.blocks import read_window
 from detfit.data.formats import coco
 from tests.helpers import edit_json, load, truncate, write_coco, write_image
 
@@ -74,3 +81,45 @@ def test_a_sector_that_a_power_cut_left_empty_changes_nothing(tmp_path, parses):
         index.write_bytes(whole[:start] + bytes(len(whole[start : start + 512])) + whole[start + 512 :])
         assert summary(load(root)) == expected
     assert len(parses) > len(in_headers) > 0
+
+
+def replace_in_place(path, content):
+    """With the size and the mtime that it had, as `cp -p` or `rsync -t` can leave them."""
+    before = path.stat()
+    time.sleep(0.02)  # the clock of a file system is coarse
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+
+
+def test_tiles_have_the_pixels_of_an_image_that_was_replaced(tmp_path):
+    for name in ("red", "blue"):
+        Image.new("RGB", (100, 80), name).save(f"{name}.bmp")
+
+    def colour():
+        return read_window(Path("red.bmp"), (80, 100), True, (0, 0, 20, 20), (20, 20)).getpixel((5, 5))
+
+    assert colour() == (255, 0, 0)
+    replace_in_place(Path("red.bmp"), Path("blue.bmp").read_bytes())
+    assert colour() == (0, 0, 255)
+
+
+@pytest.mark.parametrize("as_zip", [False, True])
+def test_annotations_and_archives_that_were_replaced_are_read_again(root, parses, as_zip):
+    def stored(annotations):
+        if not as_zip:
+            return annotations
+        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+            archive.writestr("annotations.json", annotations)
+            for image in root.glob("images/*"):
+                archive.write(image, image.name)
+        return content.getvalue()
+
+    annotations, path = (
+        (root / "annotations.json").read_bytes(),
+        Path("set.zip") if as_zip else root / "annotations.json",
+    )
+    path.write_bytes(stored(annotations))
+    assert load(path if as_zip else root).classes == ("chat é",)
+    replace_in_place(path, stored(annotations.replace(b"chat", b"loup")))
+    assert load(path if as_zip else root).classes == ("loup é",)

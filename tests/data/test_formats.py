@@ -141,7 +141,7 @@ def test_labelme_with_its_image_inside_and_a_damaged_file(tmp_path):
 
 
 def test_labelme_with_a_long_image_before_its_shapes(tmp_path):
-    shapes = [{"label": "cat", "shape_type": " Rectangle", "points": [[10, 20], [40, 60]]}]
+    shapes = [{"label": "cat", "shape_type": " Rectangle.", "points": [[10, 20], [40, 60]]}]
     write_json(tmp_path / "a.json", {"imageData": "A" * 2**17, "imagePath": "a.jpg", "shapes": shapes})
     assert read(tmp_path)[0] == [("cat", BOX, 0)]
 
@@ -336,6 +336,13 @@ def test_binary_masks_with_several_regions_are_refused(tmp_path):
         "a.jpg;10;20;40;60;big cat",
         "name,label,x0,y0,x1,y1\na.jpg,big cat,10,20,40,60\nname,label,x0,y0,x1,y1",
         "file,class,xmin,ymin,xmax,ymax,width,height\na.jpg,big cat,10,20,40,60,30,40",
+        "file,x1,y1,x2,y2,x3,y3,x4,y4,class\na.jpg,10,25,35,20,40,55,15,60,big cat",
+        "file;label;x_0;x_1;x_2;x_3;y_0;y_1;y_2;y_3\na.jpg;big cat;10;35;40;15;25;20;55;60",
+        "file,label,xtl,ytl,xtr,ytr,xbr,ybr,xbl,ybl\na.jpg,big cat,15,20,40,25,35,60,10,55",
+        "file,label,P1 X,P1 Y,P2 X,P2 Y,P3 X,P3 Y,P4 X,P4 Y,P5 X,P5 Y\na.jpg,big cat,10,25,35,20,40,55,15,60,,",
+        "a.jpg,10,25,35,20,40,55,15,60,big cat",
+        "file,label,x,y,w,h\n-,-,px,px,px,px\na.jpg,big cat,10,20,30,40",
+        "file,label,x,y,w,h\na.jpg,big\N{NO-BREAK SPACE}cat,40,60,-30,-40",
     ],
     ids=[
         "spreadsheet",
@@ -349,6 +356,13 @@ def test_binary_masks_with_several_regions_are_refused(tmp_path):
         "semicolons",
         "joined",
         "box sides",
+        "four corners",
+        "corners from 0",
+        "named corners",
+        "up to five corners",
+        "corners without a header",
+        "units",
+        "drawn backwards",
     ],
 )
 def test_csv_forms(tmp_path, text):

@@ -30,8 +30,9 @@ COUNTS = {
 
 WITHOUT_MASKS = ("bccd_voc", "road_signs_yolo", "street_cvat_xml")
 LONG = ("balloon", "bccd_voc", "nanoparticles_roboflow", "car_damage_via", "street_cvat_xml", "voc_labelme")
-# The reported faults that are named and left to the user.
-ONLY_NAMED = ("coco_two_files_one_split", "voc_images_without_xml")
+# The reported faults that are refused, with any settings that then give the reading.
+REFUSED = {"coco_two_files_one_split": (), "labelme_numbered_instances": ("data.repair=[numbered_classes]",)}
+LEFT_OUT = ("voc_images_without_xml",)
 
 
 @pytest.mark.parametrize("name", COUNTS)
@@ -49,24 +50,30 @@ def test_trains_from_its_root_alone(real_data, tmp_path, name):
     assert "val/bbox_ap" in checkpoint(tmp_path / "run")["detfit"]["state"]["last_validation"]
 
 
-def test_reported_faults_are_read_rightly_or_named(real_data):
-    cases = json.loads((real_data / "reported/expected.json").read_text())
-    assert len(cases) >= 22
+@pytest.mark.parametrize(("batch", "least"), [("reported", 22), ("reported_2", 17)])
+def test_reported_faults_are_read_rightly_or_refused_with_their_cause(real_data, batch, least):
+    cases = json.loads((real_data / batch / "expected.json").read_text())
+    cases = {name: expected for name, expected in cases.items() if "splits" in expected}
+    assert len(cases) >= least
     for name, expected in cases.items():
-        if name in ONLY_NAMED:
-            try:
-                said = load(real_data / "reported" / name).problems.lines()
-            except UserError as error:
-                said = [str(error)]
-            assert expected["or_says"] in "".join(said), name
+        root, settings = real_data / batch / name / expected.get("root", ""), ()
+        if name in REFUSED:
+            with pytest.raises(UserError, match=expected["or_says"]):
+                load(root).problems.raise_refusals()
+            if not (settings := REFUSED[name]):
+                continue
+        dataset = settle_scaling(load(root, *settings), ("data.bands", "data.pixel_range"))
+        dataset.problems.raise_refusals()
+        if name in LEFT_OUT:
+            assert expected["or_says"] in "".join(dataset.problems.lines()), name
             continue
-        dataset = settle_scaling(load(real_data / "reported" / name), ("data.bands", "data.pixel_range"))
         train, rows = dataset.splits["train"], dataset.splits["train"].object_rows(0)
         assert {key: [len(s), s.counts()["instances"]] for key, s in dataset.splits.items()} == expected["splits"], name
         assert list(dataset.classes) == expected.get("classes", ["thing"]), name
-        np.testing.assert_allclose(train.objects.boxes[rows], expected["boxes"], err_msg=name)
-        pixels = [mask_of(train, row).sum() for row in rows]
-        assert pixels == pytest.approx(expected.get("mask_pixels", [0]), rel=0.02), name
+        np.testing.assert_allclose(sorted(train.objects.boxes[rows].tolist()), expected["boxes"], err_msg=name)
+        if "mask_pixels" in expected or batch == "reported":
+            pixels = [mask_of(train, row).sum() for row in rows]
+            assert pixels == pytest.approx(expected.get("mask_pixels", [0]), rel=0.02), name
         if "contrast" in expected:
             grey, (x, y, width, height) = SampleReader(train, True).image(0).convert("L"), expected["boxes"][0]
             gap = grey.getpixel((x + width // 2, y + height // 2)) - grey.getpixel((0, 0))
