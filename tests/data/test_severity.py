@@ -208,6 +208,27 @@ def test_the_other_settings_that_refusals_name(tmp_path, write, setting, objects
     assert objects_by_image(dataset) == objects
 
 
+@pytest.mark.parametrize(
+    ("write", "then", "now"),
+    [
+        (boxes([40, 60, -30, -40], CORNER), [[("cat", CORNER)]], [[*CAT, ("cat", CORNER)]]),
+        (boxes(BOX, BOX), [[*CAT, *CAT]], [CAT]),
+        (lambda root: write_voc(write_voc(root, folder="a"), folder="b"), [CAT, CAT], [CAT]),
+        (via([{"name": "cat"}], [{"name": "Cat"}]), [CAT, [("Cat", BOX)]], [CAT, CAT]),
+        (mask(two_objects(255, 0, 255)), [[("object", [0, 0, 100, 80])]], [[("object", BOX)]]),
+        (
+            table("file,x1,y1,x2,y2,x3,y3,x4,y4,class\na.jpg,10,25,35,20,40,55,15,60,cat"),
+            [[("cat", [10, 20, 25, 5])]],
+            [CAT],
+        ),
+    ],
+)
+def test_a_stored_run_reads_its_data_as_it_did(tmp_path, write, then, now):
+    write(tmp_path)
+    migrated = f"data.ignore_problems=[{','.join(ADDED_KEYS['data.ignore_problems'])}]"
+    assert (objects_by_image(load(tmp_path, migrated)), objects_by_image(load(tmp_path))) == (then, now)
+
+
 def test_a_remedy_keeps_what_is_set_and_an_unknown_kind_is_refused(tmp_path):
     half_labelled(tmp_path)
     with pytest.raises(UserError, match=r"data.repair=\[smoothed_mask,unlabelled_images\]"):
