@@ -69,22 +69,6 @@ def require_fitting_scaling(count: int, path_of: Callable[[int], Path], config: 
         logger.warning(line)
 
 
-def warn_of_other_scaling(count: int, path_of: Callable[[int], Path], scaling: Scaling) -> None:
-    """For a trained model, whose scaling stays as it is whatever images it is given."""
-    paths, found = map(path_of, _shuffled(count)[:_MOST_SHOWN]), Problems()
-    examples = [_Example(path, str(path), np.zeros((0, 4))) for path in paths]
-    own = _measure(iter(examples), scaling, ["data.pixel_range", *["data.bands"] * (not scaling.bands)], found)
-    deep = [example for example in examples if example.name in found.examples.get("deep_image", ())]
-    if own.pixel_range and (flat := _mostly_flat(deep, scaling)):
-        low, high = own.pixel_range
-        logger.warning(
-            f"Images such as {flat[0]} come out nearly flat, because the model was trained on other values. If they "
-            f"show the same things in other units, add 'data.pixel_range=[{low},{high}]'."
-        )
-    if own.bands and not scaling.bands:
-        logger.warning("The images have bands or pages that the model was not trained on. Choose with data.bands.")
-
-
 def is_flat(picture: Image.Image) -> bool:
     """Whether each band's values, but for a few stray pixels, lie within a few grey levels."""
     counts = np.reshape(picture.histogram(), (3, 256)).cumsum(axis=1)
