@@ -2,6 +2,6 @@ defaults:
   - none
   - _self_
 
-flip: 0.5
+flip: auto              # 0.5, or 0 where a class has a side and no partner
 scale: [0.1, 2.0]
 colour: 0.2

@@ -69,7 +69,8 @@ def make_plan(
 
 
 def follows_size(auto_keys: Collection[str]) -> bool:
-    return bool(set(auto_keys) - {"size", "tiles.size", "augment.flip_pairs", "data.bands", "data.pixel_range"})
+    from_the_data = {"tiles.size", "augment.flip", "augment.flip_pairs", "data.bands", "data.pixel_range"}
+    return bool(set(auto_keys) - {"size", *from_the_data})
 
 
 def _default_size(default: Resize, dataset: Dataset) -> int:

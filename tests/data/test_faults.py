@@ -382,4 +382,4 @@ def test_an_empty_background_is_no_class(tmp_path, used, classes, ids):
 
 @pytest.mark.parametrize("file", sorted(EXPERIMENTS.glob("*.yaml")), ids=lambda file: file.stem)
 def test_every_experiment_pairs_sides_unasked(file):
-    assert "augment.flip_pairs" in compose([f"+experiment={file.stem}"]).auto_keys
+    assert {"augment.flip", "augment.flip_pairs"} <= compose([f"+experiment={file.stem}"]).auto_keys

@@ -274,7 +274,7 @@ def test_choosing_classes_keeps_the_other_images_as_negatives(shapes):
 )
 def test_sided_classes_are_not_flipped_under_their_own_label(classes, settings, refused):
     with pytest.raises(UserError, match=r"augment\.flip_pairs") if refused else nullcontext():
-        require_safe_flips(classes, tiny_config(*settings))
+        require_safe_flips(classes, tiny_config("augment=flip", *settings))
 
 
 def test_a_class_without_a_name_is_called_by_its_number(tmp_path):
