@@ -32,7 +32,7 @@ STAND_INS: dict[str, Any] = {
     "model.mask_channels": 1,
     "model.mask_convs": 1,
     "model.mask_rois_per_image": 1,
-    "augment.flip": 0,
+    "augment.flip": 0.5,
     "augment.flip_pairs": [],
     "augment.scale": [1, 1],
     "augment.crop": None,
