@@ -101,6 +101,11 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 rank`, `2 ranks`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def command_line(*arguments: str) -> str:
     """A detfit command that can be pasted into a shell, whatever its paths contain."""
     return shlex.join(["python", "-m", "detfit", *arguments])

@@ -48,7 +48,8 @@ def auto_keys(values: dict[str, Any]) -> frozenset[str]:
     """The arguments of a user's own class are never planned, whatever they are called."""
     flat = flatten(values)
     own = tuple(f"{section}." for section in ("model", "backbone") if f"{section}._target_" in flat)
-    own += ("optim.name",) * ("optim._target_" in flat)
+    if "optim._target_" in flat:
+        own += ("optim.name",)
     planned = [key for key in STAND_INS if not key.startswith(own) or key in ("model.masks", "backbone.freeze")]
     return frozenset(key for key in planned if flat.get(key) == AUTO)
 

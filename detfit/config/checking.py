@@ -89,7 +89,8 @@ def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
         if fault["type"] == "extra_forbidden":
             lines.append(unknown_key(key, value, list(flatten(values))))
         elif fault["type"] == "value_error":
-            lines.append(f"{key}=" * isinstance(value, str) + fault["msg"].removeprefix("Value error, ") + ".")
+            message = fault["msg"].removeprefix("Value error, ")
+            lines.append(f"{key}={message}." if isinstance(value, str) else f"{message}.")
         elif fault["type"] != "missing":
             setting = key if isinstance(value, dict) else f"{key}={value!r}"
             expectations.setdefault(setting, []).append(fault["msg"].replace("Input should", "it should"))

@@ -95,8 +95,10 @@ def as_override(key: str, value: Any) -> list[str]:
         return [override for name, item in value.items() for override in as_override(f"{key}.{name}", item)]
     if key in GROUPS and isinstance(value, str):
         return [f"{key}={value}"]
-    # The default model's keys would otherwise become arguments of the user's own.
-    return ["~model"] * (key == "model") + [f"{'++' * isinstance(value, dict)}{key}={_literal(value)}"]
+    override = f"++{key}={_literal(value)}" if isinstance(value, dict) else f"{key}={_literal(value)}"
+    if key == "model":  # the default model's keys would otherwise become arguments of the user's own
+        return ["~model", override]
+    return [override]
 
 
 def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
@@ -215,7 +217,8 @@ def _explain(error: Exception, overrides: Sequence[str], config_dir: Path | None
             if key.startswith("backbone.") and known.get("backbone.kind") == "builtin":
                 return f"{OWN_BACKBONE}."
             if not unparsed or key not in [*known, *GROUPS]:
-                return unknown_key(key, override.partition("=")[2], list(known)) + " Write key=value." * unparsed
+                message = unknown_key(key, override.partition("=")[2], list(known))
+                return f"{message} Write key=value." if unparsed else message
     if isinstance(error, OverrideParseException):
         return (
             f"Cannot read {error.override!r}. Write key=value, and quote a value that has spaces or punctuation: "

@@ -48,7 +48,8 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
         in_recipe = old.kind_of(key) is Kind.RECIPE or key.startswith(("model.", "backbone."))
         if asked and in_recipe and _narrowness(key, [k for k in typed if k not in repeated]) < least:
             asked = False
-            ignored += [key] * (requested.get(key) not in (None, kept.get(key)))
+            if requested.get(key) not in (None, kept.get(key)):
+                ignored.append(key)
         origin = requested if asked else kept
         if key in origin:
             merged[key] = origin[key]

@@ -1,7 +1,6 @@
 """What loader workers build: one rank's share of a training step, or one batch for inference."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Self
@@ -98,7 +97,9 @@ class TrainingBatches:
 
     def _padded(self, originals: Sequence[Size], resize: Resize, scale: float) -> Size:
         sizes = [window_size(size, resize, scale, self.augment) for size in originals]
-        return resize.padded(sizes + [(width, height) for height, width in sizes] * self.augment.quarter_turns)
+        if self.augment.quarter_turns:
+            sizes += [(width, height) for height, width in sizes]
+        return resize.padded(sizes)
 
     def _transform(
         self, position: int, resize: Resize, scale: float, random: np.random.Generator, limit: Size | None = None
@@ -118,8 +119,11 @@ class TrainingBatches:
         parts: list[tuple[Sample, int, int]] = []
         for source, ((top, rows), (left, columns)) in zip(sources, places, strict=True):
             transform = self._transform(source, resize, scale, random, (rows, columns))
-            with suppress(*[UnreadableImageError] * bool(parts)):  # another image is reported in its own step
+            try:
                 parts.append((self.reader.sample(source, transform, seed), top, left))
+            except UnreadableImageError:
+                if not parts:  # another image is reported in its own step
+                    raise
         return mosaic(parts, size)
 
     def _paste(self, sample: Sample, random: np.random.Generator) -> Sample:

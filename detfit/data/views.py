@@ -51,7 +51,9 @@ def views_of(position: int, original: Size, tiles: Tiles | None) -> list[View]:
     regions = [(0, 0, width, height)]
     if tiles and tiles.size and max(original) > tiles.size:
         spans = product(*(_spans(side, tiles.size, tiles.overlap) for side in original))
-        regions = [(x1, y1, x2, y2) for (y1, y2), (x1, x2) in spans] + regions * bool(tiles.whole_image)
+        regions = [(x1, y1, x2, y2) for (y1, y2), (x1, x2) in spans]
+        if tiles.whole_image:
+            regions.append((0, 0, width, height))
     return [View(position, original, region, len(regions)) for region in regions]
 
 

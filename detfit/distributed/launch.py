@@ -169,9 +169,9 @@ def _supervise(ranks: Sequence[_RankProcess], store: dist.Store, hang_seconds: f
         if (code := rank.process.exitcode or 0) not in (0, _FAILED):
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
             step, phase = rank.last_seen()
-            hint = " If that was for lack of memory, lower micro_batch_size or data.workers."
-            hint *= -code in (signal.SIGKILL, signal.SIGABRT)  # the kernel's way, and that of native code
-            message = f"Rank {number} {how} (phase: {phase}; step {step}).{hint}"
+            message = f"Rank {number} {how} (phase: {phase}; step {step})."
+            if -code in (signal.SIGKILL, signal.SIGABRT):  # the kernel's way, and that of native code
+                message += " If that was for lack of memory, lower micro_batch_size or data.workers."
             raise BrokenJobError(message, f"rank {number} {how}", [number])
     if any(codes):
         raise recorded_failure(store) or DetfitError("A rank failed, and could not say why.")

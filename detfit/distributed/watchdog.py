@@ -166,7 +166,8 @@ class Watchdog:
                     f"The job hangs: no progress for {self.setting}={self.limit:g}.\n{hang.message}\n{advice}"
                 )
                 self._hang = hang
-                time.sleep(3 * INTERVAL_SECONDS * (self._rank is not None))  # for the other ranks to read it
+                if self._rank is not None:
+                    time.sleep(3 * INTERVAL_SECONDS)  # for the other ranks to read it
             if self._hang:
                 self._on_hang(self._hang)
                 return

@@ -15,7 +15,7 @@ from detfit.distributed.topology import Topology
 from detfit.doctor import probes
 from detfit.doctor.comparing import checkpoint, deviations, differences, rows
 from detfit.doctor.trials import TINY, NotApplicableError, TrialError, Trials
-from detfit.messages import listing
+from detfit.messages import counted, listing
 
 # Kernels round by the batch's shape, and a ReLU that tips over makes up to 1e-3 of that. A real fault gives over 0.1.
 _MOST_DEVIATION = 2e-2
@@ -49,9 +49,10 @@ def versions(trials: Trials) -> Finding:
 
 def devices(trials: Trials) -> Finding:
     models, topology = _device_models(trials), trials.all
-    summary = f"{topology.ranks} ranks on {topology.nodes} node{'s' * (topology.nodes > 1)}: {listing(models)}"
-    shared = ", sharing one GPU" * (bool(topology.gpus) and trials.given.ranks == 1)
-    return Finding("measured", summary + shared, {"ranks": topology.ranks, "nodes": topology.nodes, "models": models})
+    summary = f"{topology.ranks} ranks on {counted(topology.nodes, 'node')}: {listing(models)}"
+    if topology.gpus and trials.given.ranks == 1:
+        summary += ", sharing one GPU"
+    return Finding("measured", summary, {"ranks": topology.ranks, "nodes": topology.nodes, "models": models})
 
 
 def shared_memory(trials: Trials) -> Finding:
@@ -83,7 +84,9 @@ def all_reduce(trials: Trials) -> Finding:
     except TrialError as error:
         return Finding("failed", "the ranks cannot exchange a tensor", remedy=f"{error}\n{remedy}")
     summary = f"{found['gb_per_second']:.2f} GB/s over {found['backend']}"
-    return _judged(not found["wrong_ranks"], summary + ", with a wrong sum" * bool(found["wrong_ranks"]), found, remedy)
+    if found["wrong_ranks"]:
+        summary += ", with a wrong sum"
+    return _judged(not found["wrong_ranks"], summary, found, remedy)
 
 
 def same_result(trials: Trials) -> Finding:
@@ -152,9 +155,9 @@ def speed(trials: Trials) -> Finding:
 
 def peak_memory(trials: Trials) -> Finding:
     _, _, worst = _timed_run(trials)
-    summary = f"{worst['host_mb']:.0f} MB for a rank" + f", and {worst['gpu_mb']:.0f} MB of its GPU" * bool(
-        worst["gpu_mb"]
-    )
+    summary = f"{worst['host_mb']:.0f} MB for a rank"
+    if worst["gpu_mb"]:
+        summary += f", and {worst['gpu_mb']:.0f} MB of its GPU"
     return Finding("measured", summary, {name: worst[name] for name in ("host_mb", "gpu_mb")})
 
 
@@ -172,7 +175,10 @@ def stuck_rank(trials: Trials) -> Finding:
     remedy = f"{said}\nThe job was to end with that rank's name and stack. Give your jobs a time limit. {_REINSTALL}."
     has_stack, ended = "on_train_batch_start" in said, trials.seconds["stuck"] < trials.most_seconds
     holds = named == [stuck] and has_stack and ended
-    summary += ", without its stack" * (bool(named) and not has_stack) + ", and did not end" * (not ended)
+    if named and not has_stack:
+        summary += ", without its stack"
+    if not ended:
+        summary += ", and did not end"
     return _judged(holds, summary, {"stalled": stuck, "named": named, "hang_seconds": limit}, remedy)
 
 

@@ -64,10 +64,12 @@ class _Objects(Mapping[str, Tensor]):
     has_masks: bool
 
     def __iter__(self) -> Iterator[str]:
-        return iter(["boxes", "labels", self.extra, *["masks"] * self.has_masks])
+        yield from ("boxes", "labels", self.extra)
+        if self.has_masks:
+            yield "masks"
 
     def __len__(self) -> int:
-        return 3 + self.has_masks
+        return 4 if self.has_masks else 3
 
     def __getitem__(self, key: str) -> Tensor:
         if key not in list(self):

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Trainer
 
+from detfit.patching import replaced
 from detfit.plugins.private import instead_of_signal_handlers
 
 
@@ -26,7 +26,7 @@ def seek(trainer: Trainer, step: int, epoch: int) -> None:
 
 def validation_on_request_only(trainer: Trainer) -> AbstractContextManager[Any]:
     """Lightning's own schedule cannot add the last epoch to every Nth, or leave a validation out for a signal."""
-    return patch.object(trainer.fit_loop.epoch_loop, "_should_check_val_fx", lambda data_fetcher: False)
+    return replaced(trainer.fit_loop.epoch_loop, _should_check_val_fx=lambda data_fetcher: False)
 
 
 def run_validation_loop(trainer: Trainer) -> None:

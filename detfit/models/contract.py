@@ -1,8 +1,7 @@
 """The checks that every detector has to pass, callable on a user's own."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from detfit.messages import listing, logger
 from detfit.models.detector import BATCH_NORMS, Detector
 from detfit.models.norms import untrained_batch_norms
 from detfit.models.synthetic import synthetic_batch
+from detfit.patching import replaced
 from detfit.structures import Batch, Instances, Resize
 
 _COLLECTIVES = (
@@ -105,10 +105,8 @@ def _collectives_forbidden() -> Iterator[None]:
             "The model calls a collective, which hangs when ranks make different numbers of passes. Remove it."
         )
 
-    with ExitStack() as patched:
-        patched.enter_context(
-            patch.multiple(dist, is_initialized=lambda: True, get_world_size=lambda *_: 2, get_rank=lambda *_: 0)
-        )
-        for name in _COLLECTIVES:
-            patched.enter_context(patch.object(dist, name, refuse))
+    with (
+        replaced(dist, is_initialized=lambda: True, get_world_size=lambda *_: 2, get_rank=lambda *_: 0),
+        replaced(dist, **dict.fromkeys(_COLLECTIVES, refuse)),
+    ):
         yield

@@ -37,7 +37,7 @@ def to_onnx(
     and none. With `bands` or `pixel_range`, the graph takes a file's own values and scales them as training did.
     """
     whole, file = _WholeImage(model, resize, _Scaling(bands, pixel_range)).eval(), io.BytesIO()
-    outputs = ["boxes", "scores", "labels", *["masks"] * masks]
+    outputs = ["boxes", "scores", "labels", "masks"] if masks else ["boxes", "scores", "labels"]
     sides = {0: "height", 1: "width"} | ({2: "bands"} if bands or pixel_range else {})
     axes = {"image": sides} | {name: {0: "detections"} for name in outputs}
     with warnings.catch_warnings(), torch.no_grad():

@@ -54,9 +54,9 @@ def make_plan(
             choices.append(choice._replace(values=left))
 
     kind, size = ("GPU", "medium") if on_gpu else ("CPU", "small")
-    take(Choice({"size": size}, f"the default on a {kind}" * follows_size(auto_keys)))
+    take(Choice({"size": size}, f"the default on a {kind}" if follows_size(auto_keys) else ""))
     for key, value in dataset.scaling.settings.items():
-        take(Choice({key: value}, "from the training images' pixels" * bool(value)))
+        take(Choice({key: value}, "from the training images' pixels" if value else ""))
     preset, statistics = preset_for(settings["size"]), Statistics.of(dataset)
     if earlier and earlier["model"].get("kind") == settings.get("model.kind"):
         network = {key: value for key, value in flatten(earlier).items() if key in (*preset.network, *_ANCHOR_KEYS)}

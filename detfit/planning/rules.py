@@ -79,7 +79,8 @@ def windows(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     # Classes that each have one size need no wide range of scales, and learn faster without it.
     scale = [0.4, 1.2] if data.spread >= _UNIFORM_SPREAD else [0.7, 1.2]
     # Negatives are background already, and so is most of a tiled image, so there the windows keep closer to objects.
-    at_object = round(0.7 + 0.3 * max(data.negatives, 0.5 * bool(settings["tiles.size"])), 2)
+    background = max(data.negatives, 0.5) if settings["tiles.size"] else data.negatives
+    at_object = round(0.7 + 0.3 * background, 2)
     values = {
         "augment.scale": scale,
         "augment.crop": math.floor(1000 * window / size) / 1000,

@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+
+from detfit.patching import replaced
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
     """`wrapper` gets the original method before its arguments."""
-    return patch.object(owner, name, partial(wrapper, getattr(owner, name)))
+    return replaced(owner, **{name: partial(wrapper, getattr(owner, name))})
 
 
 @contextmanager
@@ -29,10 +30,9 @@ def instead_of_signal_handlers(trainer: "Trainer", register: Callable[[], None])
     Its handler broadcasts from wherever the signal lands, which deadlocks against the collective in progress. Since
     2.5.2 it also polls for the signal with one more broadcast and host read before every step.
     """
-    with (
-        patch.object(trainer._signal_connector, "register_signal_handlers", register),
-        patch.object(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None, create=True),
-    ):
+    with replaced(trainer._signal_connector, register_signal_handlers=register), ExitStack() as since_2_5_2:
+        if hasattr(loop := trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):
+            since_2_5_2.enter_context(replaced(loop, _broadcast_sigterm_tensor=lambda: None))
         yield
 
 
@@ -109,7 +109,7 @@ def around_evaluations(
         if loop._combined_loader._mode == "sequential":
             lengths = held.enter_context(shortened(loop._combined_loader.flattened))
             limits = [min(limit, lengths.get(position, limit)) for position, limit in enumerate(loop._max_batches)]
-            held.enter_context(patch.object(loop, "_max_batches", limits))
+            held.enter_context(replaced(loop, _max_batches=limits))
         original()
 
     def run(original: Any) -> Any:
@@ -141,12 +141,12 @@ def around_sampler_choice(trainer: "Trainer", choose: Callable[[Any, Callable[[]
 
 
 def empty_loaders_allowed(trainer: "Trainer") -> AbstractContextManager[Any]:
-    return patch.object(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
+    return replaced(trainer.lightning_module, allow_zero_length_dataloader_with_multiple_devices=True)
 
 
 def predicting_without_batches(trainer: "Trainer") -> AbstractContextManager[Any]:
     """Let a rank without samples run the hooks around the batches, as the others do."""
-    return patch.object(type(trainer.predict_loop), "skip", False)
+    return replaced(type(trainer.predict_loop), skip=False)
 
 
 def all_ranks_evaluate_alike(trainer: "Trainer") -> bool:
@@ -232,7 +232,11 @@ def on_current_stream() -> AbstractContextManager[Any]:
 
     Each backward pass then has the streams wait for each other at every parameter, and torch warns of it.
     """
-    return patch.object(torch.cuda, "stream", nullcontext)
+    return replaced(torch.cuda, stream=nullcontext)
+
+
+def with_ddp_options(strategy: Any, **options: Any) -> AbstractContextManager[None]:
+    return replaced(strategy, _ddp_kwargs=strategy._ddp_kwargs | options)
 
 
 def ddp_options(strategy: Any) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import zip_longest
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -16,6 +15,7 @@ from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from detfit.distributed import collectives
+from detfit.patching import replaced
 
 
 def gather_state(metric: Metric) -> None:
@@ -45,7 +45,7 @@ class GathersUnevenStates(Metric):
 def with_coco_evaluation(metric: Metric, evaluation: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Have `MeanAveragePrecision.compute` call `evaluation` with its `COCOeval` class and that class's arguments."""
     owner: Any = getattr(metric, "_coco_backend", metric)  # since torchmetrics 1.7
-    return patch.object(type(owner), "cocoeval", partial(evaluation, owner.cocoeval))
+    return replaced(type(owner), cocoeval=partial(evaluation, owner.cocoeval))
 
 
 def has_own_sync(metric: Metric) -> bool:
@@ -66,10 +66,10 @@ def uneven_states_gathered() -> AbstractContextManager[Any]:
     def sync(metric: Metric, *arguments: Any, **options: Any) -> None:
         if has_own_sync(metric):
             return original(metric, *arguments, **options)
-        with patch.object(metric, "_sync_dist", partial(sync_dist, metric, metric._sync_dist)):
+        with replaced(metric, _sync_dist=partial(sync_dist, metric, metric._sync_dist)):
             return original(metric, *arguments, **options)
 
-    return patch.object(Metric, "sync", sync)
+    return replaced(Metric, sync=sync)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Self
-from unittest.mock import patch
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
@@ -15,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from detfit.distributed import collectives
 from detfit.errors import UserError
+from detfit.patching import replaced
 from detfit.plugins import from_lightning, private, user_code
 from detfit.plugins.loader import GlobalBatchLoader
 from detfit.plugins.private_metrics import states_kept
@@ -70,10 +70,10 @@ class Shards(ExitStack):
             if self._in_step() and collectives.count_ranks(bool(padded))[0] and not self._keeps_padding():
                 for position, loader in padded.items():
                     if isinstance(loader, GlobalBatchLoader):
-                        changes.enter_context(patch.object(loader, "padding", "if empty"))
+                        changes.enter_context(replaced(loader, padding="if empty"))
                     elif (sampler := _sampler(loader)).rank < (total := len(sampler.dataset)):
                         own = len(range(sampler.rank, total, sampler.num_replicas))
-                        changes.enter_context(patch.multiple(sampler, total_size=total, num_samples=own))
+                        changes.enter_context(replaced(sampler, total_size=total, num_samples=own))
                     else:  # hooks expect a batch, so the repeated sample stays, with no weight
                         self._idle.add(position)
                     lengths[position] = len(loader)

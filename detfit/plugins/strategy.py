@@ -4,9 +4,9 @@ A program that works under `DDPStrategy` gives either that result or one device'
 safe, stock's behaviour stays.
 """
 
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, cast
-from unittest.mock import patch
 
 import torch.distributed as dist
 from torch import Tensor
@@ -100,9 +100,9 @@ class SafeDDPMixin(CountingMixin):
     # Gradients.
 
     def configure_ddp(self) -> None:
-        run, options = self._run, private.ddp_options(self)
+        run = self._run
         group = collectives.second_group(private.timeout(self)) if run is not None and self._needs_group() else None
-        with patch.dict(options, {"process_group": group} if group else {}):
+        with private.with_ddp_options(self, process_group=group) if group else nullcontext():
             super().configure_ddp()
         if run is not None and isinstance(self.model, DistributedDataParallel):
             if run.parameter_use is None:

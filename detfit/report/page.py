@@ -10,7 +10,7 @@ import jinja2
 
 from detfit.errors import first_line
 from detfit.evaluation.errors import NOTHING
-from detfit.messages import logger, printable
+from detfit.messages import counted, logger, printable
 from detfit.report import charts
 from detfit.report.charts import Chart, line_chart
 from detfit.storage import atomic_write
@@ -72,7 +72,7 @@ def write_page(
 
 def _run_charts(metrics: Rows, system: Rows) -> list[Chart | None]:
     starts = {row["step"]: row["ranks"] for row in system if row["event"] == "start"}
-    marks = [(step, f"{ranks} rank{'s' * (ranks > 1)}") for step, ranks in starts.items()]
+    marks = [(step, counted(ranks, "rank")) for step, ranks in starts.items()]
     last_step = metrics[-1]["step"] if metrics else 0
 
     def chart(title: str, rows: Rows, keys: Sequence[str], y_max: float = 0) -> Chart | None:
@@ -108,7 +108,8 @@ def _precision_recall(findings: dict[str, Any]) -> Iterator[Chart | None]:
         mean = [sum(values) / len(curves) for values in zip(*curves.values(), strict=True)]
         series = ({"(all classes)": mean} if len(curves) > 1 else {}) | shown
         title = f"{'Mask' if kind == 'segm' else 'Box'} precision at IoU 0.5"
-        title += f", with the {_MOST_CURVES} weakest classes that are found" * (len(curves) > _MOST_CURVES)
+        if len(curves) > _MOST_CURVES:
+            title += f", with the {_MOST_CURVES} weakest classes that are found"
         points = {name: [(n / 100, value) for n, value in enumerate(values)] for name, values in series.items()}
         yield line_chart(title, "recall", points, y_max=1)
 

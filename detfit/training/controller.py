@@ -159,8 +159,11 @@ class RunController(Checkpoint):
             state.best_score, state.best_step = score, step
         state.last_validation, state.stale_validations = logged, 0 if is_best else state.stale_validations + 1
         shown = {key: f"{key} {logged[key]:.3f}" for key in ("val/bbox_ap", "val/segm_ap", monitor) if key in logged}
-        when = f"epoch {epoch + 1}/{self._config.epochs}" + f" step {step}" * bool(settings.every_steps)
-        logger.info(f"{when}  {'  '.join(shown.values())}{'  (best)' * is_best}")
+        when = f"epoch {epoch + 1}/{self._config.epochs}"
+        if settings.every_steps:
+            when += f" step {step}"
+        line = "  ".join([when, *shown.values()])
+        logger.info(f"{line}  (best)" if is_best else line)
         if settings.patience is not None and state.stale_validations >= settings.patience:
             logger.info(f"Stopping early: {monitor} has not improved in {settings.patience} validations.")
             state.stopped_early = True

@@ -5,7 +5,6 @@ fail when one of them changes.
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch.nn import functional as F
 from transformers.loss import loss_for_object_detection, loss_lw_detr, loss_rf_detr, loss_rt_detr
 
 from detfit.models.detector import as_float32, float32
+from detfit.patching import replaced
 
 _CLASS_LOSSES = (
     (loss_for_object_detection.ImageLoss, "loss_labels"),
@@ -44,12 +44,12 @@ def local_float32(loss_function: Callable[..., Any]) -> Callable[..., Any]:
             return (logits.sum() + boxes.sum()).float() * torch.nan, {}, None
         with ExitStack() as patched, float32(device):
             # These average the box count over the ranks, which changes the loss and hangs on an idle rank.
-            patched.enter_context(patch.object(loss_for_object_detection, "is_accelerate_available", bool))
+            patched.enter_context(replaced(loss_for_object_detection, is_accelerate_available=lambda: False))
             for module in (loss_lw_detr, loss_rf_detr):
-                patched.enter_context(patch.object(module, "_is_torch_distributed_initialized", bool))
-            patched.enter_context(patch.object(loss_rf_detr.RfDetrImageLoss, "loss_masks", scalar_mask_losses))
+                patched.enter_context(replaced(module, _is_torch_distributed_initialized=lambda: False))
+            patched.enter_context(replaced(loss_rf_detr.RfDetrImageLoss, loss_masks=scalar_mask_losses))
             for criterion, name in _CLASS_LOSSES if "unlabelled" in labels[0] else ():
-                patched.enter_context(patch.object(criterion, name, _ignoring_unlabelled(getattr(criterion, name))))
+                patched.enter_context(replaced(criterion, **{name: _ignoring_unlabelled(getattr(criterion, name))}))
             return loss_function(logits.float(), labels, device, boxes.float(), *as_float32(more), **as_float32(named))
 
     return wrapped

@@ -5,7 +5,6 @@ import io
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import timm.optim
 import torch
@@ -16,6 +15,7 @@ from detfit.config.targets import instantiate, trying
 from detfit.errors import UserError
 from detfit.messages import listing
 from detfit.models.detector import Detector
+from detfit.patching import replaced
 from detfit.training.optim.freezing import stage_numbers
 from detfit.training.optim.muon import Muon
 
@@ -49,7 +49,7 @@ def try_optimizer(config: Optim) -> None:
         for parameter in parameters:
             parameter.grad = torch.ones_like(parameter)
         # torch would ask a GPU whether it is recording a graph, and so start CUDA in the launcher.
-        with patch.object(torch.cuda, "is_available", return_value=False):
+        with replaced(torch.cuda, is_available=lambda: False):
             optimizer.step()
         torch.save(optimizer.state_dict(), stored := io.BytesIO())
         optimizer.load_state_dict(torch.load(io.BytesIO(stored.getvalue()), weights_only=True))

@@ -16,7 +16,7 @@ from detfit.data.plan import Sharding, Timeline, images_per_epoch, repeats_for, 
 from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
 from detfit.errors import UserError
-from detfit.messages import logger
+from detfit.messages import counted, logger
 from detfit.models import build
 from detfit.models.build import InitialWeights, ModelSpec
 from detfit.models.precision import resolve_precision
@@ -184,7 +184,7 @@ def announce_start(job: Job, topology: Topology, changed: list[str]) -> None:
     logger.info(
         f"Run folder: {job.run_dir}\nRun id: {job.run.id}{branch}\n"
         f"{config.epochs} epochs of {job.timeline.steps_per_epoch} steps, image_size "
-        f"{config.image_size}, {precision}. {topology.ranks} {device} rank{'s' * (topology.ranks > 1)}; "
+        f"{config.image_size}, {precision}. {counted(topology.ranks, f'{device} rank')}; "
         f"a step's {images} images are shared out as {shares}."
     )
     if 0 in shares:

@@ -45,8 +45,9 @@ def may_be_other_data(start: StartingPoint, checkpoint: Checkpoint, config: Conf
 
 def refuse_changed_recipe(checkpoint: Checkpoint, config: Config) -> None:
     """A run may be extended, and its monitor corrected while that has picked no best checkpoint."""
-    free = ["epochs"] * (config.epochs > checkpoint.config["epochs"])
-    free += ["val.monitor", "val.mode"] * (checkpoint.state.best_score is None)
+    free = ["val.monitor", "val.mode"] if checkpoint.state.best_score is None else []
+    if config.epochs > checkpoint.config["epochs"]:
+        free.append("epochs")
     if different := [change for change in changes(checkpoint.config, config, Kind.RECIPE) if change.key not in free]:
         raise UserError(
             "A resume cannot change the recipe:\n"

@@ -95,7 +95,8 @@ class Checkpointer(Callback):
     def _write_report(self, step: int) -> None:
         folder, state, timeline = self.recorder.run_dir, self.state, self.timeline
         status = f"Step {step} of {timeline.total_steps}; {state.epochs_closed} of {timeline.epochs} epochs done."
-        status += " Stopped early." * state.stopped_early
+        if state.stopped_early:
+            status += " Stopped early."
         with never_fatal():
             found = json.loads((folder / FINDINGS).read_bytes()) if (folder / FINDINGS).exists() else None
             rows = sampled_metrics(folder, _CHARTED_STEPS), read_rows(folder / SYSTEM)

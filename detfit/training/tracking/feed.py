@@ -31,7 +31,8 @@ class LoggerFeed:
         vars(logger).update({name: partial(self._later, getattr(logger, name)) for name in ("log_metrics", "save")})
         vars(logger).update(finalize=self._close)
 
-        since = [first_step] * isinstance(logger, TensorBoardLogger)  # it hides what it had from that step on
+        # TensorBoard hides what it had from the first step on.
+        since = [first_step] if isinstance(logger, TensorBoardLogger) else []
         with suppress(OSError, ValueError):
             since.append(int(self._note.read_text()))
         if first_step and since:
