@@ -29,7 +29,7 @@ test-lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install -e . pytest pytest-timeout pytest-xdist hypothesis build 'setuptools>=77' \
 		$$($(PYTHON) tools/lowest_versions.py) $$($(PYTHON) tools/lowest_versions.py onnx video s3 gcs)
-	.venv-lowest/bin/python -m pytest -n 2 tests/data tests/released tests/runs tests/guarantees tests/config tests/evaluation
+	.venv-lowest/bin/python -m pytest -n 2 tests/datasets tests/images tests/loading tests/released tests/runs tests/guarantees tests/config tests/evaluation
 	.venv-lowest/bin/pip install $$($(PYTHON) tools/lowest_versions.py transformers mlflow wandb)
 	.venv-lowest/bin/python -m pytest -n 2 tests/models tests/commands
 

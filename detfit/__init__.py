@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from detfit.models.contract import check_detector
     from detfit.models.detector import Detector
     from detfit.runs.state import TrainResult
-    from detfit.structures import Batch, Instances
+    from detfit.structures.batches import Batch, Instances
 
 __version__ = "0.2.0"
 
@@ -30,7 +30,7 @@ _EXPORTS = {
     "models.contract": ("check_detector",),
     "models.detector": ("Detector",),
     "runs.state": ("TrainResult",),
-    "structures": ("Batch", "Instances"),
+    "structures.batches": ("Batch", "Instances"),
 }
 
 __all__ = [

@@ -114,3 +114,9 @@ def _publish(partial: Path, path: Path) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Changes when a file is written or replaced. A copy can keep the size and the mtime, but not the other two."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino

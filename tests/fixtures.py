@@ -9,7 +9,7 @@ import torch
 from filelock import FileLock
 
 import preload  # noqa: F401 (this process gains from it too)
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from detfit.messages import logger
 from harness import TINY, Command, run
 

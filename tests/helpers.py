@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from detfit.config.compose import compose
-from detfit.data.intake import load_dataset
+from detfit.datasets.intake import load_dataset
 from detfit.models.build import ModelSpec, build_detector
 from harness import TINY
 

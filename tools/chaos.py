@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from detfit.runs.checkpoints import read_checkpoint
 from harness import TINY, Command, differences, run
 

@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch._dynamo.utils import counters
 
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from harness import TINY, WITH_FAULTS, checkpoint, distance, rows, run
 
 RECIPE = ("size_buckets=2", "image_size=96", "epochs=3", "optim=sgd")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, Trainer
 
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from harness import WITH_FAULTS, rows, run
 
 

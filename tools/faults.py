@@ -22,8 +22,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 
 import detfit
-from detfit.data import samples
 from detfit.inference import validation
+from detfit.loading import samples
 from detfit.report import page
 
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from harness import TINY, rows, run
 
 MOST_GROWTH = 0.02

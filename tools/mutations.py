@@ -15,14 +15,14 @@ PROJECT = Path(__file__).parents[1]
 # name: (source file, the mechanism, its replacement, test file, test)
 MUTATIONS = {
     "augmentation seeded by rank": (
-        "data/batches.py",
+        "loading/batches.py",
         "Stream.AUGMENTATION, step, slot",
         "Stream.AUGMENTATION, step, slot, self.rank",
         "same_result",
         "five_steps and divide",
     ),
     "padding depends on the micro-batch": (
-        "data/batches.py",
+        "loading/batches.py",
         "for size in originals]",
         "for size in originals] + [(32 * self.sharding.pass_size, 1)]",
         "same_result",
@@ -43,7 +43,7 @@ MUTATIONS = {
         "five_steps and more",
     ),
     "whole micro-batches dealt": (
-        "data/plan.py",
+        "loading/step_plan.py",
         "bool(config.loss_group_size or config.exact)",
         "True",
         "same_result",
@@ -92,7 +92,7 @@ MUTATIONS = {
         "same_bits",
     ),
     "a step trains on no image": (
-        "data/batches.py",
+        "loading/batches.py",
         "            if samples:\n",
         "            if samples and False:\n",
         "same_result",
@@ -127,21 +127,21 @@ MUTATIONS = {
         "only_some_batches",
     ),
     "validation shards overlap": (
-        "data/batches.py",
+        "loading/batches.py",
         "[rank::ranks]",
         "[rank :: ranks + (ranks > 1)]",
         "whole_validation",
         "any_rank_count",
     ),
     "no empty batch": (
-        "data/batches.py",
+        "loading/batches.py",
         "max(1, len(self._batches))",
         "len(self._batches)",
         "whole_validation",
         "more_ranks_than_images",
     ),
     "mixed shapes batched": (
-        "structures.py",
+        "structures/batches.py",
         "self.padded([size])",
         "self.padded(sizes)",
         "whole_validation",

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 import detfit
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from harness import Command, run
 
 MOST_GROWTH = 0.02

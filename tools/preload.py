@@ -41,7 +41,7 @@ with collector_paused():
     for name in MODULES:
         with suppress(ImportError):  # an extra
             import_module(name)
-    from detfit.data.formats.documents import encoding_of
+    from detfit.datasets.formats.documents import encoding_of
     from detfit.doctor.trials import TINY
     from detfit.report.page import TEMPLATES
 

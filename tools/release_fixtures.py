@@ -17,7 +17,7 @@ import detfit
 from detfit.config.checking import flatten
 from detfit.config.commands import COMMANDS
 from detfit.config.compose import GROUPS, compose, group_options
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from harness import TINY
 
 FIXTURES = Path(__file__).parents[1] / "tests/released"

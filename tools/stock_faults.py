@@ -23,9 +23,9 @@ from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import BackboneFinetuning
 from torch.utils.data import DataLoader
 
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from detfit.lightning import SafeDDP
-from detfit.structures import Instances
+from detfit.structures.batches import Instances
 from harness import TINY, checkpoint, distance, fault, rows, run
 
 PATIENCE_SECONDS = 15

@@ -10,19 +10,20 @@ from PIL import Image
 
 from detfit.config.compose import Request, compose
 from detfit.config.schema import Config
-from detfit.data.contrast import settle_scaling
-from detfit.data.dataset import Dataset
-from detfit.data.images import MAX_PIXELS
-from detfit.data.inspection import augmented_sheet, class_counts, decode_everything, object_sizes
-from detfit.data.intake import load_dataset
-from detfit.data.scaling import Scaling
-from detfit.data.sides import flipped_labels, require_safe_flips
-from detfit.data.sources import refuse_too_many_unreadable
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.intake import load_dataset
+from detfit.datasets.scaling_choice import settle_scaling
+from detfit.datasets.sources import refuse_too_many_unreadable
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
+from detfit.images.decoding import MAX_PIXELS
+from detfit.images.scaling import Scaling
+from detfit.loading.flip_pairs import flipped_labels, require_safe_flips
+from detfit.loading.own_datasets import read_own_dataset
 from detfit.messages import logger, printable, progress_bar, table
 from detfit.models.build import ModelSpec, describe_network, resize_for
 from detfit.planning.plan import Plan
+from detfit.report.inspection import augmented_sheet, class_counts, decode_everything, object_sizes
 from detfit.runs.folder import new_folder
 from detfit.runs.outputs import output_folder, require_new_file
 from detfit.storage import atomic_write, make_folder, with_ending, write_json
@@ -42,7 +43,9 @@ def run(request: Request) -> dict[str, Any]:
 
 def _check(request: Request, held: ExitStack) -> dict[str, Any]:
     config = request.config
-    listed = settle_scaling(load_dataset(config.data, with_validation=False), request.auto_keys)
+    listed = settle_scaling(
+        load_dataset(config.data, with_validation=False, read_own=read_own_dataset), request.auto_keys
+    )
     output, sheet = _output_paths(config, held)
     largest = max(int(split.images.sizes.prod(axis=1).max()) for split in listed.splits.values())
     threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, MAX_PIXELS // largest))
@@ -90,7 +93,11 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
         total = at_intake + len(listed.splits.get(name, ()))
         refuse_too_many_unreadable(at_intake + damaged.get(name, 0), total, config.data.max_unreadable, examples, name)
     is_divided = "val" in listed.splits and not config.data.sources
-    divided = listed if is_divided else settle_scaling(load_dataset(config.data), request.auto_keys)
+    divided = (
+        listed
+        if is_divided
+        else settle_scaling(load_dataset(config.data, read_own=read_own_dataset), request.auto_keys)
+    )
     experiment = request.options.get("experiment")
     if not {"experiment", "model"} & set(request.typed_keys):
         experiment = "coco_seg"

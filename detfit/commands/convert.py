@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from detfit.config.compose import Request
-from detfit.data.coco_json import truth_rows
-from detfit.data.contrast import settle_scaling
-from detfit.data.index import Split
-from detfit.data.intake import announce, load_dataset
-from detfit.data.writers.dataset import WRITERS, write_dataset
-from detfit.data.writers.records import Categories, LabelledImage
+from detfit.datasets.coco_json import truth_rows
+from detfit.datasets.index import Split
+from detfit.datasets.intake import announce, load_dataset
+from detfit.datasets.scaling_choice import settle_scaling
+from detfit.datasets.writers.dataset import WRITERS, write_dataset
+from detfit.datasets.writers.records import Categories, LabelledImage
 from detfit.errors import UserError
 from detfit.messages import logger, progress_bar
 from detfit.runs.outputs import empty_folder, require_empty, staged
@@ -24,12 +24,6 @@ def run(request: Request) -> None:
     output = Path(config.output)
     require_empty(output)
     dataset = load_dataset(config.data, with_validation=False)
-    for name, split in dataset.splits.items():
-        if any(name in source.datasets for source in split.sources):
-            raise UserError(
-                f"The {name} split comes from a dataset object, and convert copies image files. Set data.root to a "
-                "folder of images and annotations."
-            )
     dataset = settle_scaling(dataset, request.auto_keys)  # for the images that have to be saved anew
     announce(dataset)
     splits = {name: _labelled_images(split, name) for name, split in dataset.splits.items()}

@@ -10,11 +10,10 @@ import numpy as np
 
 from detfit.config.compose import Request
 from detfit.config.schema import Config
-from detfit.data.coco_json import with_user_ids
-from detfit.data.contrast import require_fitting_scaling
-from detfit.data.dataset import Dataset
-from detfit.data.intake import announce, load_annotations
-from detfit.data.scaling import Scaling
+from detfit.datasets.coco_json import with_user_ids
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.intake import announce, load_annotations
+from detfit.datasets.scaling_choice import require_fitting_scaling
 from detfit.distributed import collectives
 from detfit.distributed.external import run_as_rank
 from detfit.distributed.launch import launch
@@ -26,6 +25,7 @@ from detfit.evaluation.overlaps import box_of
 from detfit.evaluation.result import Difference, Evaluation
 from detfit.evaluation.scoring import METRIC_NAMES
 from detfit.garbage import collector_paused
+from detfit.images.scaling import Scaling
 from detfit.inference.detect import detect
 from detfit.inference.results_file import Results, open_results
 from detfit.inference.scored_images import Selection, select_images
@@ -40,7 +40,7 @@ from detfit.report.page import write_page
 from detfit.report.spreadsheet import write_csv
 from detfit.runs.outputs import output_folder
 from detfit.storage import write_json, writing_to
-from detfit.structures import Row
+from detfit.structures.rows import Row
 from detfit.training.setup.checks import check_shared_memory
 from detfit.training.setup.joining import require_same_request
 

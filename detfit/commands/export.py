@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from detfit.config.compose import Request
-from detfit.data.scaling import Scaling
 from detfit.errors import UserError, first_line
+from detfit.images.scaling import Scaling
 from detfit.inference.stored import StoredModel, checkpoint_path, open_model
 from detfit.messages import logger
 from detfit.models.build import resize_for

@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 
 from detfit.config.compose import Request
-from detfit.data.contrast import require_fitting_scaling
-from detfit.data.scaling import Scaling
+from detfit.datasets.scaling_choice import require_fitting_scaling
 from detfit.distributed import collectives
 from detfit.distributed.external import run_as_rank
 from detfit.distributed.launch import launch
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import find_topology
 from detfit.errors import UserError
+from detfit.images.scaling import Scaling
 from detfit.inference.bulk import PICTURES, PredictJob, chunk_size, describe, predict_share
 from detfit.inference.results import IMAGES, PREDICTIONS, PRELABELS, UNCERTAIN, write_results
 from detfit.inference.sources import ImageFiles, find_source

@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from detfit.config.compose import Request
-from detfit.data.plan import Sharding
 from detfit.distributed.external import run_as_rank
 from detfit.distributed.launch import launch
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import Topology, find_topology
 from detfit.distributed.watchdog import Watchdog
+from detfit.loading.step_plan import Sharding
 from detfit.messages import logger
 from detfit.models.build import resize_for
 from detfit.models.precision import limit_kernel_caches

@@ -18,8 +18,8 @@ from detfit.distributed import signals
 from detfit.distributed.collectives import NO_TIMEOUT
 from detfit.distributed.failures import as_failure, claim_failure, end_hung_job, recorded_failure
 from detfit.distributed.launch import starting_processes, threads_for_each
-from detfit.distributed.lifelines import Lifelines, another_rank_failed
 from detfit.distributed.network import choose_gloo_interface, job_address
+from detfit.distributed.peer_monitor import PeerMonitor, another_rank_failed
 from detfit.distributed.rank import RankContext, connected
 from detfit.distributed.topology import Launcher, Topology
 from detfit.distributed.watchdog import Watchdog
@@ -81,7 +81,7 @@ def _run(work: Callable[[RankContext, Watchdog], T], topology: Topology, hang_se
         store, topology.ranks, hang_seconds, partial(end_hung_job, store), context.rank, context.activity
     )
     try:
-        with watchdog, Lifelines(group_store, job_address(group_store, *place), context.rank, topology.ranks):
+        with watchdog, PeerMonitor(group_store, job_address(group_store, *place), context.rank, topology.ranks):
             choose_gloo_interface(group_store, *place)
             with connected(context, group_store):
                 return work(context, watchdog)

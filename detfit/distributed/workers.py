@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from detfit.distributed import collectives, signals
 from detfit.distributed.failures import as_failure
 from detfit.distributed.machine import shared_memory_bytes, usable_cores
-from detfit.distributed.patience import Patience
+from detfit.distributed.retry import RetryPolicy
 from detfit.distributed.topology import Topology
 from detfit.errors import BrokenJobError, DetfitError, OutageError, UserError, first_line
 
@@ -49,11 +49,11 @@ def require_shared_memory(item_bytes: int, asked: int | None, topology: Topology
 
 
 def load(
-    items: Any, indices: range, workers: int | None, topology: Topology, patience: Patience | None = None
+    items: Any, indices: range, workers: int | None, topology: Topology, retries: RetryPolicy | None = None
 ) -> Generator[Any, None, None]:
     """`items[i]` for each index, made ahead of time by `workers` processes. None: as many as suit the machine.
 
-    Any failure is a `DetfitError`. With `patience`, an item that has met an outage is made again in this process.
+    Any failure is a `DetfitError`. With `retries`, an item that has met an outage is made again in this process.
     """
     workers = min(len(indices), worker_count(workers, topology))
     loader = DataLoader(
@@ -73,8 +73,8 @@ def load(
     fetch = partial(_worker_deaths().next_of, iterator) if workers else partial(next, iterator)
     try:
         for index in indices:
-            if isinstance(item := fetch(), OutageError) and patience:
-                item = patience.retry(partial(items.__getitem__, index))
+            if isinstance(item := fetch(), OutageError) and retries:
+                item = retries.call(partial(items.__getitem__, index))
             if isinstance(item, DetfitError):
                 raise item
             yield item

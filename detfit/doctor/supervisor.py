@@ -52,15 +52,15 @@ class Outcome:
 
 
 class Supervisor:
-    def __init__(self, topology: Topology, patience_seconds: float) -> None:
-        """The launcher's processes wait `patience_seconds` for each other: at the start, and between two trials."""
-        self._topology, self._patience_seconds, self._orders = topology, patience_seconds, count()
+    def __init__(self, topology: Topology, wait_seconds: float) -> None:
+        """The launcher's processes wait `wait_seconds` for each other: at the start, and between two trials."""
+        self._topology, self._wait_seconds, self._orders = topology, wait_seconds, count()
         self._store: dist.Store | None = None
         self.rank, self._processes = 0, 1
         if launcher := topology.launcher:
             by_node = launcher.one_per_node
             self.rank, self._processes = (launcher.node, topology.nodes) if by_node else (launcher.rank, topology.ranks)
-            self._store, _ = meet(replace(launcher, rank=self.rank), self._processes, patience_seconds)
+            self._store, _ = meet(replace(launcher, rank=self.rank), self._processes, wait_seconds)
         port = (listener := socket.create_server((_LOOPBACK, 0))).getsockname()[1]
         self._own_store = dist.TCPStore(
             _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -102,7 +102,7 @@ class Supervisor:
         while True:
             number = next(self._orders)
             try:
-                store.wait([f"order/{number}"], timedelta(seconds=longest + self._patience_seconds))
+                store.wait([f"order/{number}"], timedelta(seconds=longest + self._wait_seconds))
                 order = pickle.loads(store.get(f"order/{number}"))
                 if isinstance(order, int):
                     _put(store, f"answer/{number}/{self.rank}", None)

@@ -10,7 +10,7 @@ from typing import Any
 
 from detfit.config.commands import request_for
 from detfit.config.compose import Request, as_override
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from detfit.distributed.topology import Topology
 from detfit.doctor.supervisor import Outcome, Supervisor, Trial
 from detfit.errors import DetfitError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from detfit.evaluation.overlaps import boxes_of, find_overlaps
-from detfit.structures import Row
+from detfit.structures.rows import Row
 
 _LEAST_IOU = 0.5
 NOTHING = -1

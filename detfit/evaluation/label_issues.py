@@ -7,7 +7,7 @@ import numpy as np
 
 from detfit.evaluation.errors import by_image
 from detfit.evaluation.overlaps import boxes_of, find_overlaps
-from detfit.structures import Row
+from detfit.structures.rows import Row
 
 _LEAST_SCORE = 0.5
 _SAME_OBJECT_IOU = 0.5

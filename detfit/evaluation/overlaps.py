@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 from pycocotools import mask as coco_mask
 
-from detfit.structures import Row
+from detfit.structures.rows import Row
 
 _PAIRS_WITHOUT_A_TREE = 2**14
 

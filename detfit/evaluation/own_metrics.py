@@ -15,7 +15,8 @@ from detfit.config.targets import instantiate_callable, trying
 from detfit.errors import UserError
 from detfit.evaluation.errors import by_image
 from detfit.evaluation.scoring import Truth
-from detfit.structures import Row, Size
+from detfit.structures.geometry import Size
+from detfit.structures.rows import Row
 
 _EXPECTED = (
     "A metric is a function of (predictions, truth) that returns a number or a dict of numbers. Both are lists with a "

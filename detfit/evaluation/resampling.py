@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from detfit.evaluation.scoring import Truth, in_parts, run_engine
-from detfit.structures import Row
+from detfit.structures.rows import Row
 
 Interval = tuple[float, float]
 

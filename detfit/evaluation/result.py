@@ -12,7 +12,7 @@ import numpy as np
 from detfit.evaluation.errors import Errors
 from detfit.evaluation.resampling import Interval, draw_counts, interval, resampled_ap
 from detfit.evaluation.scoring import Scores, Truth
-from detfit.structures import Row
+from detfit.structures.rows import Row
 
 
 class Difference(NamedTuple):

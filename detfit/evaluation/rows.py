@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from pycocotools import mask as coco_mask
 
-from detfit.structures import Instances, Row, Size
+from detfit.structures.batches import Instances
+from detfit.structures.geometry import Size
+from detfit.structures.rows import Row
 
 
 def detection_rows(

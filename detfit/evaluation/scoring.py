@@ -12,7 +12,8 @@ from pycocotools import coco, cocoeval
 from pycocotools import mask as coco_mask
 
 from detfit.evaluation.crowded import divide, is_crowded, surest
-from detfit.structures import Row, Size
+from detfit.structures.geometry import Size
+from detfit.structures.rows import Row
 
 Engine = Literal["hotcoco", "pycocotools"]
 

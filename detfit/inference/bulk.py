@@ -18,20 +18,20 @@ from PIL import Image
 from detfit.config.checking import flatten
 from detfit.config.fields import Kind
 from detfit.config.schema import Config
-from detfit.data.drawing import draw, shapes_of_rows
-from detfit.data.images import UnreadableImageError
 from detfit.distributed import collectives
-from detfit.distributed.patience import Patience
 from detfit.distributed.rank import RankContext
+from detfit.distributed.retry import RetryPolicy
 from detfit.errors import DetfitError, StoppedError
+from detfit.images.decoding import UnreadableImageError
 from detfit.inference.runner import Runner, surest
 from detfit.inference.sources import ImageFiles, Item, Source
 from detfit.inference.stored import StoredModel
 from detfit.messages import progress_bar
 from detfit.models.precision import configure_kernels
+from detfit.report.drawing import draw, shapes_of_rows
 from detfit.runs.journal import Journal, Record
 from detfit.storage import with_ending
-from detfit.structures import Row
+from detfit.structures.rows import Row
 
 PICTURES = "pictures"
 
@@ -71,10 +71,10 @@ def describe(model: StoredModel, source: Source) -> dict[str, Any]:
 def predict_share(job: PredictJob, context: RankContext) -> None:
     """Returns once the journal is complete. The ranks meet only then."""
     activity, runner = context.activity, _runner(job.model, context)
-    chunks, patience = _own_chunks(job, context), Patience(job.model.config.guards.outage_seconds, activity)
+    chunks, retries = _own_chunks(job, context), RetryPolicy(job.model.config.guards.outage_seconds, activity)
     with ThreadPoolExecutor(_FILE_THREADS) as pool:
         # Each chunk is decoded while the model works on the one before.
-        decoding = ((number, items, pool.map(partial(_read, patience), items)) for number, items in chunks)
+        decoding = ((number, items, pool.map(partial(_read, retries), items)) for number, items in chunks)
         for (number, items, images), _ in pairwise(chain[Any](decoding, [None])):
             if activity.stop_signal:
                 break
@@ -129,10 +129,10 @@ def _own_chunks(job: PredictJob, context: RankContext) -> Iterator[_Chunk]:
             bar.update(len(chunk))
 
 
-def _read(patience: Patience, item: Item) -> Image.Image | str:
+def _read(retries: RetryPolicy, item: Item) -> Image.Image | str:
     """Or why it cannot be read."""
     try:
-        return patience.retry(item.read)
+        return retries.call(item.read)
     except UnreadableImageError as error:
         return str(error)
 

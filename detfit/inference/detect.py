@@ -4,13 +4,14 @@ from collections import defaultdict
 
 import torch
 
-from detfit.data.batches import RankBatch
-from detfit.data.views import View
 from detfit.evaluation.rows import detection_rows
 from detfit.inference.seams import merge_views
+from detfit.loading.batches import RankBatch
+from detfit.loading.views import View
 from detfit.models.detector import Detector
 from detfit.models.precision import autocast
-from detfit.structures import Instances, Row
+from detfit.structures.batches import Instances
+from detfit.structures.rows import Row
 
 
 @torch.inference_mode()

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from detfit.data.drawing import draw, shapes_of_rows
-from detfit.data.images import UnreadableImageError, decode, to_rgb
-from detfit.data.masks import rle_pixels
-from detfit.data.scaling import Raster, Scaling
+from detfit.datasets.masks import rle_pixels
 from detfit.errors import UserError
+from detfit.images.decoding import UnreadableImageError, decode, to_rgb
+from detfit.images.scaling import Raster, Scaling
 from detfit.inference.runner import Runner
 from detfit.inference.stored import StoredModel
 from detfit.messages import listing
 from detfit.models.build import ModelSpec
-from detfit.structures import Row
+from detfit.report.drawing import draw, shapes_of_rows
+from detfit.structures.rows import Row
 
 ImageLike = str | Path | Image.Image | np.ndarray
 """An array is (H, W), (H, W, 3) RGB or (H, W, 4), of uint8, of uint16, or of floats in 0..1.

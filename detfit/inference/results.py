@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from detfit.data.coco_json import JsonList
-from detfit.data.scaling import Scaling
-from detfit.data.writers.dataset import write_dataset
-from detfit.data.writers.records import Categories, LabelledImage
+from detfit.datasets.coco_json import JsonList
+from detfit.datasets.writers.dataset import write_dataset
+from detfit.datasets.writers.records import Categories, LabelledImage
+from detfit.images.scaling import Scaling
 from detfit.inference.bulk import PICTURES, PredictJob, annotated
 from detfit.inference.sources import ImageFiles, VideoFiles
 from detfit.inference.video import write_video

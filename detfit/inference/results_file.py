@@ -11,20 +11,20 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from detfit.data.coco_json import read_results
-from detfit.data.dataset import Dataset
-from detfit.data.formats.coco import WrittenId
-from detfit.data.formats.documents import convert, read_json
-from detfit.data.formats.draft import same_id
-from detfit.data.formats.names import folded, path_parts, shared_folders, stem_of
-from detfit.data.index import Split, UserId
-from detfit.data.locate import UNKNOWN_SIZE
-from detfit.data.problems import Problems
+from detfit.datasets.coco_json import read_results
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.formats.coco import WrittenId
+from detfit.datasets.formats.documents import convert, read_json
+from detfit.datasets.formats.names import folded, path_parts, shared_folders, stem_of
+from detfit.datasets.formats.raw import same_id
+from detfit.datasets.index import Split, UserId
+from detfit.datasets.locate import UNKNOWN_SIZE
+from detfit.datasets.problems import Problems
 from detfit.errors import UserError
 from detfit.messages import listing, logger
 from detfit.models.pretrained import matching_classes
 from detfit.runs.mirror import local_copy
-from detfit.structures import Row
+from detfit.structures.rows import Row
 
 _IMAGE_LIST = "images.json"
 

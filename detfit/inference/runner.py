@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from detfit.data.batches import InferenceBatches, RankBatch
 from detfit.distributed.machine import require_working_driver
 from detfit.inference.detect import RowCollector, detect
 from detfit.inference.stored import StoredModel
+from detfit.loading.batches import InferenceBatches, RankBatch
 from detfit.models.build import resize_for
 from detfit.models.precision import resolve_precision
-from detfit.structures import Instances, Row
+from detfit.structures.batches import Instances
+from detfit.structures.rows import Row
 
 
 class Runner:

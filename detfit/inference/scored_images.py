@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detfit.data.dataset import Dataset
-from detfit.data.holdout import find_groups
-from detfit.data.index import Split
-from detfit.data.intake import load_dataset, recall_training_images
-from detfit.data.leaks import was_trained_on
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.index import Split
+from detfit.datasets.intake import load_dataset, recall_training_images
+from detfit.datasets.splits.holdout import find_groups
+from detfit.datasets.splits.leaks import was_trained_on
 from detfit.errors import UserError
 from detfit.inference.stored import StoredModel
+from detfit.loading.own_datasets import read_own_dataset
 from detfit.messages import listing, logger
 
 _LEAST_SHARE_OF_A_KNOWN_SET = 0.9
@@ -51,10 +52,10 @@ def _choose_split(model: StoredModel) -> tuple[Dataset, str]:
     if model.same_data and not model.locates_dataset:
         raise UserError("An export does not say where its dataset is. Add data.root=DIR.")
     data, wanted = model.config.data, model.config.split
-    dataset = load_dataset(data, with_validation=False)
+    dataset = load_dataset(data, with_validation=False, read_own=read_own_dataset)
     if wanted == "val" and "train" in dataset.splits and _needs_holdout(dataset, model.same_data):
         # Validation images that have a copy in training are found by the model's own fingerprints.
-        return load_dataset(data.model_copy(update={"leaked_images": "keep"})), wanted
+        return load_dataset(data.model_copy(update={"leaked_images": "keep"}), read_own=read_own_dataset), wanted
     if wanted in dataset.splits:
         return dataset, wanted
     if wanted != "test" and len(dataset.splits) == 1:
@@ -108,7 +109,9 @@ def _presumably_trained(model: StoredModel, dataset: Dataset, name: str, role: s
         logger.info(f"{unknown} These images are taken to be others.")
         return np.zeros(len(split), bool)
     data = model.config.data.model_copy(update={"holdout": model.training_data["holdout"], "group_by": "name"})
-    held = load_dataset(data.model_copy(update={"leaked_images": "keep"})).splits["val"].paths()
+    held = (
+        load_dataset(data.model_copy(update={"leaked_images": "keep"}), read_own=read_own_dataset).splits["val"].paths()
+    )
     logger.info(
         f"{unknown} This set has its classes and could hold them, so only the images that the run would have held out "
         "are scored. If it is another set, split=train scores all of it."

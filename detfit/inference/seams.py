@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from detfit.data.views import View
-from detfit.structures import Row
+from detfit.loading.views import View
+from detfit.structures.rows import Row
 
 _EDGE_SHARE = 0.01  # of a tile's side: a box that ends this near its edge counts as cut
 _SAME_IOU = 0.5

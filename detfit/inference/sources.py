@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from detfit.data.formats.draft import ids_from_files
-from detfit.data.formats.tree import Tree
-from detfit.data.images import SUFFIXES, UnreadableImageError, decode
-from detfit.data.scaling import AS_VIEWED, Scaling
+from detfit.datasets.formats.raw import ids_from_files
+from detfit.datasets.formats.tree import Tree
 from detfit.errors import OutageError, UserError, is_outage
+from detfit.images.decoding import SUFFIXES, UnreadableImageError, decode
+from detfit.images.scaling import AS_VIEWED, Scaling
 from detfit.inference import video
 from detfit.messages import listing, logger
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from detfit.config.compose import Request
 from detfit.config.inherit import inherit
 from detfit.config.schema import Config
-from detfit.data.dataset import COCO_MAX_DETECTIONS
+from detfit.datasets.dataset import COCO_MAX_DETECTIONS
 from detfit.errors import UserError
 from detfit.models.build import ModelSpec, build_detector, describe_network, pretrained_classes, rebuild_detector
 from detfit.models.detector import Detector

@@ -9,24 +9,26 @@ from typing import NamedTuple, TypeVar
 
 from detfit.config.fields import Target
 from detfit.config.schema import Config
-from detfit.data.batches import InferenceBatches, RankBatch
-from detfit.data.coco_json import truth_rows
-from detfit.data.dataset import Dataset
-from detfit.data.sources import refuse_too_many_unreadable
-from detfit.data.strict import StrictReader
+from detfit.datasets.coco_json import truth_rows
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.sources import refuse_too_many_unreadable
 from detfit.distributed import collectives, workers
 from detfit.distributed.activity import Activity
-from detfit.distributed.patience import Patience
 from detfit.distributed.rank import RankContext
+from detfit.distributed.retry import RetryPolicy
 from detfit.errors import OutageError
 from detfit.evaluation.errors import find_errors
 from detfit.evaluation.own_metrics import own_metrics
 from detfit.evaluation.result import Evaluation
 from detfit.evaluation.scoring import Engine, Scores, Truth, score
 from detfit.inference.detect import RowCollector
+from detfit.loading.batches import InferenceBatches, RankBatch
+from detfit.loading.strict_reader import StrictReader
 from detfit.messages import listing, logger
 from detfit.models.pretrained import matching_classes
-from detfit.structures import Batch, Instances, Resize, Row
+from detfit.structures.batches import Batch, Instances
+from detfit.structures.geometry import Resize
+from detfit.structures.rows import Row
 
 T = TypeVar("T")
 
@@ -102,8 +104,8 @@ class Validation:
 
     def __iter__(self) -> Iterator[RankBatch]:
         """Ends early after a signal."""
-        patience = Patience(self._config.guards.outage_seconds, self._context.activity)
-        stream = workers.load(self._batches, range(len(self)), self._workers, self._context.topology, patience)
+        retries = RetryPolicy(self._config.guards.outage_seconds, self._context.activity)
+        stream = workers.load(self._batches, range(len(self)), self._workers, self._context.topology, retries)
         for count in range(1, len(self) + 1):
             self._context.activity.enter("loading for validation")
             try:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from PIL import Image
 
-from detfit.data.images import UnreadableImageError
 from detfit.errors import UserError
+from detfit.images.decoding import UnreadableImageError
 
 SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".flv", ".ogv"})
 

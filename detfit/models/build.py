@@ -37,7 +37,7 @@ from detfit.models.rcnn.coco_weights import COCO_CLASSES, download_coco_weights
 from detfit.models.rcnn.model import Rcnn
 from detfit.models.timm_backbones import timm_backbone
 from detfit.models.torchvision_models import TorchvisionDetector, torchvision_weights
-from detfit.structures import Resize
+from detfit.structures.geometry import Resize
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from detfit.models.detector import BATCH_NORMS, Detector
 from detfit.models.norms import untrained_batch_norms
 from detfit.models.synthetic import synthetic_batch
 from detfit.patching import replaced
-from detfit.structures import Batch, Instances, Resize
+from detfit.structures.batches import Batch, Instances
+from detfit.structures.geometry import Resize
 
 _COLLECTIVES = (
     "all_reduce", "all_gather", "all_gather_object", "all_gather_into_tensor", "broadcast", "reduce", "barrier",

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from detfit.structures import PAD_MULTIPLE, Batch, Instances, on_device
+from detfit.structures.batches import Batch, Instances, on_device
+from detfit.structures.geometry import PAD_MULTIPLE
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from detfit.models.rcnn.geometry import clip
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import LONG_SIDE_CAP, Resize
+from detfit.structures.geometry import LONG_SIDE_CAP, Resize
 
 _OPSET = 18  # the first whose Resize can antialias
 _LOW_THRESHOLD = 0.002

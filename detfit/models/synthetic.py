@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from detfit.structures import Batch, Instances, Resize, Sample
+from detfit.structures.batches import Batch, Instances, Sample
+from detfit.structures.geometry import Resize
 
 
 def synthetic_batch(object_counts: Sequence[int], resize: Resize, class_count: int, masks: bool) -> Batch:

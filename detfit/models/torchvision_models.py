@@ -18,7 +18,7 @@ from detfit.errors import UserError
 from detfit.messages import listing
 from detfit.models.detector import ClassRows, Detector, PixelNorm, as_float32, float32
 from detfit.models.pretrained import downloading, read_tensor_file, state_dict_in
-from detfit.structures import Batch, Instances
+from detfit.structures.batches import Batch, Instances
 
 _LAYERS = ("backbone", "head", "rpn.head", "roi_heads.box_head", "roi_heads.mask_head")  # these run under autocast
 _CLASS_ROWS = {

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from detfit.config.auto import AUTO, with_values
 from detfit.config.checking import check, flatten
 from detfit.config.schema import Config
-from detfit.data.dataset import Dataset
+from detfit.datasets.dataset import Dataset
 from detfit.planning.rules import RULES, Choice
 from detfit.planning.sizes import preset_for
 from detfit.planning.statistics import Statistics
-from detfit.structures import PAD_MULTIPLE, Resize
+from detfit.structures.geometry import PAD_MULTIPLE, Resize
 
 _SMALLEST_DEFAULT_SIZE = 128
 _ANCHOR_KEYS = ("model.anchor_scale", "model.anchor_ratios")

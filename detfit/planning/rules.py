@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detfit.config.auto import AUTO
-from detfit.data.plan import images_per_epoch, repeats_of
-from detfit.data.sides import find_sides
+from detfit.loading.flip_pairs import find_sides
+from detfit.loading.step_plan import images_per_epoch, repeats_of
 from detfit.messages import listing
 from detfit.models.timm_backbones import is_plain_vit
 from detfit.planning.sizes import Preset
 from detfit.planning.statistics import Statistics
-from detfit.structures import PAD_MULTIPLE
+from detfit.structures.geometry import PAD_MULTIPLE
 
 Settings = Mapping[str, Any]
 

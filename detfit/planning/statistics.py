@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from detfit.data.dataset import Dataset
-from detfit.data.index import Split
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.index import Split
 
 _QUANTILES = (0.1, 0.5, 0.9)
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from detfit.distributed import collectives
 from detfit.distributed.activity import FINISHED, Activity
 from detfit.distributed.failures import end_hung_job
-from detfit.distributed.lifelines import Lifelines
 from detfit.distributed.network import choose_gloo_interface, job_address
+from detfit.distributed.peer_monitor import PeerMonitor
 from detfit.distributed.watchdog import Watchdog
 from detfit.plugins import private
 
@@ -34,7 +34,7 @@ class Supervision(ExitStack):
         choose_gloo_interface(group_store, self._host, rank, ranks)
         address = job_address(group_store, self._host, rank, ranks)
         store = _own_store(address)
-        self._lifelines = self.enter_context(Lifelines(store, address, rank, ranks))
+        self._peer_monitor = self.enter_context(PeerMonitor(store, address, rank, ranks))
         collectives.connect_notes()
         self.callback(self._leave_together)  # rank 0's store has to outlive every watchdog
         on_hang, limit = partial(end_hung_job, store), self._hang_seconds
@@ -52,7 +52,7 @@ class Supervision(ExitStack):
     def note_failure(self) -> None:
         """From here on this rank takes the time that it needs to end, and those that have not failed end at once."""
         self._has_failed = True
-        self._lifelines.close(exit_code=1)
+        self._peer_monitor.close(exit_code=1)
 
     def _leave_together(self) -> None:
         if not self._has_failed:

@@ -7,13 +7,14 @@ from typing import Any
 
 from PIL import Image
 
-from detfit.data.dataset import Dataset
-from detfit.data.drawing import draw, shapes_of_rows
-from detfit.data.images import UnreadableImageError
-from detfit.data.samples import SampleReader
+from detfit.datasets.dataset import Dataset
 from detfit.evaluation.errors import by_image
 from detfit.evaluation.result import Evaluation
-from detfit.structures import Row, Size
+from detfit.images.decoding import UnreadableImageError
+from detfit.loading.samples import SampleReader
+from detfit.report.drawing import draw, shapes_of_rows
+from detfit.structures.geometry import Size
+from detfit.structures.rows import Row
 
 _WORST_IMAGES = 6
 _PICTURE_SIDE = 440

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from detfit.config.compose import option_name
 from detfit.config.schema import Config
-from detfit.data.intake import recall_training_images
-from detfit.data.plan import Timeline
+from detfit.datasets.intake import recall_training_images
 from detfit.errors import UserError, first_line
 from detfit.lightning.saving import AtomicCheckpointIO
+from detfit.loading.step_plan import Timeline
 from detfit.messages import listing, logger
 from detfit.models.build import ModelSpec
 from detfit.models.pretrained import read_tensor_file

@@ -9,12 +9,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 
 from detfit.config.schema import Config
-from detfit.data.batches import RankBatch
-from detfit.data.plan import Timeline
 from detfit.distributed import collectives, metrics
 from detfit.distributed.activity import Activity
 from detfit.errors import DetfitError, StoppedError, UserError
 from detfit.inference.validation import ValidationResult
+from detfit.loading.batches import RankBatch
+from detfit.loading.step_plan import Timeline
 from detfit.messages import listing, logger
 from detfit.runs.state import RunState
 from detfit.training.guards import Guard, Verdict

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from lightning.pytorch import LightningDataModule
 
-from detfit.data.batches import RankBatch
-from detfit.data.plan import Timeline
 from detfit.distributed.activity import Activity
 from detfit.errors import DetfitError
 from detfit.inference.validation import Validation
+from detfit.loading.batches import RankBatch
+from detfit.loading.step_plan import Timeline
 
 
 class DetectionData(LightningDataModule):

@@ -6,24 +6,24 @@ from collections.abc import Generator
 
 from lightning.pytorch import Trainer
 
-from detfit.data.batches import RankBatch, TrainingBatches
-from detfit.data.plan import Sharding, StepPlan, repeats_for
-from detfit.data.sides import flipped_labels
-from detfit.data.strict import StrictReader
-from detfit.data.transforms import build_transforms
 from detfit.distributed import workers
 from detfit.distributed.memory import MemoryMonitor
-from detfit.distributed.patience import Patience
 from detfit.distributed.rank import RankContext
+from detfit.distributed.retry import RetryPolicy
 from detfit.inference.validation import Validation
 from detfit.lightning.private import seek, signals_left_alone, validation_on_request_only
+from detfit.loading.batches import RankBatch, TrainingBatches
+from detfit.loading.flip_pairs import flipped_labels
+from detfit.loading.step_plan import Sharding, StepPlan, repeats_for
+from detfit.loading.strict_reader import StrictReader
+from detfit.loading.transforms import build_transforms
 from detfit.models.build import checkpoint_activations, rebuild_detector, resize_for
 from detfit.models.compiling import compile_layers
 from detfit.models.detector import Detector
 from detfit.models.precision import allow_tf32, configure_kernels, resolve_precision
 from detfit.runs.checkpoints import describe
 from detfit.runs.state import TrainResult
-from detfit.structures import Resize
+from detfit.structures.geometry import Resize
 from detfit.training.callbacks import build_callbacks
 from detfit.training.controller import RunController
 from detfit.training.data_module import DetectionData
@@ -56,7 +56,7 @@ _INTENDED = (
 
 def fit(job: Job, context: RankContext) -> TrainResult:
     config, timeline, activity = job.config, job.timeline, context.activity
-    patience = Patience(config.guards.outage_seconds, activity)
+    retries = RetryPolicy(config.guards.outage_seconds, activity)
     _quieten_lightning()
     configure_kernels(config.exact)
     precision = resolve_precision(config, context.device.type == "cuda")
@@ -69,7 +69,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
         resize = resize_for(config, job.spec, model.pad_multiple)
         validation = Validation(job.dataset, "val", job.spec.classes, resize, config, context, config.validates_loss)
         logger = build_logger(config, job.run_dir, job.first_step, context.rank)
-        recorder = Recorder(RunDisk(job.run_dir, job.run, patience), logger, job.first_step, activity)
+        recorder = Recorder(RunDisk(job.run_dir, job.run, retries), logger, job.first_step, activity)
         memory = OutOfMemoryGuard(config, job.dataset.splits, recorder)
         controller = _controller(job, model, validation, recorder, memory, context)
         module = DetectionModule(
@@ -103,7 +103,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
             detect_anomaly=config.trainer.detect_anomaly,
         )
     seek(trainer, job.first_step, job.state.epochs_closed)
-    stream = _training_stream(job, resize, context, patience)
+    stream = _training_stream(job, resize, context, retries)
     data = DetectionData(stream, timeline, validation, controller.validation_is_due, activity)
     with signals_left_alone(trainer), validation_on_request_only(trainer):
         trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
@@ -133,7 +133,7 @@ def _controller(
         job.run, config.plain(), job.typed_keys, job.spec, job.fingerprint, job.trained_on, job.timeline
     )
     mirror = config.save.mirror if context.rank == 0 else None
-    uploader = Uploader(mirror, job.run_dir, job.run, job.lease, recorder.disk.patience) if mirror else None
+    uploader = Uploader(mirror, job.run_dir, job.run, job.lease, recorder.disk.retries) if mirror else None
     saved = state.position(job.first_step)
     checkpointer = Checkpointer(
         config.save, description, job.timeline, state, job.dataset, recorder, context.activity, saved, uploader
@@ -143,7 +143,7 @@ def _controller(
 
 
 def _training_stream(
-    job: Job, resize: Resize, context: RankContext, patience: Patience
+    job: Job, resize: Resize, context: RankContext, retries: RetryPolicy
 ) -> Generator[RankBatch, None, None]:
     config, dataset, split = job.config, job.dataset, job.dataset.splits["train"]
     flipped = flipped_labels(dataset.classes, config.augment)
@@ -157,7 +157,7 @@ def _training_stream(
     if config.size_buckets:
         batches = batches.with_buckets(config.size_buckets, job.timeline.origin_step)
     steps = range(job.first_step, job.timeline.total_steps)
-    return workers.load(batches, steps, config.data.workers, context.topology, patience)
+    return workers.load(batches, steps, config.data.workers, context.topology, retries)
 
 
 def _quieten_lightning() -> None:

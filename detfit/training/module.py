@@ -10,18 +10,18 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from detfit.config.schema import Config
-from detfit.data.batches import RankBatch
 from detfit.distributed import collectives, metrics
 from detfit.distributed.activity import Activity
 from detfit.distributed.failures import as_failure
 from detfit.errors import DetfitError, is_out_of_memory
 from detfit.inference.detect import detect
+from detfit.loading.batches import RankBatch
 from detfit.models.compiling import compilation
 from detfit.models.detector import Detector
 from detfit.models.norms import statistics_of, training_mode_without_statistics
 from detfit.models.precision import autocast, require_exact_kernels
 from detfit.runs.state import RunState
-from detfit.structures import Batch, Instances
+from detfit.structures.batches import Batch, Instances
 from detfit.training.controller import RunController
 from detfit.training.guards.out_of_memory import OutOfMemoryGuard
 from detfit.training.optim.ema import Ema

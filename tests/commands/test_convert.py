@@ -11,12 +11,12 @@ from pycocotools.coco import COCO
 from detfit import DetfitError, UserError
 from detfit.commands import convert as convert_command
 from detfit.config.commands import request_for
-from detfit.data.coco_json import truth_rows
-from detfit.data.images import decode
-from detfit.data.masks import polygon_rle, rle_pixels
-from detfit.data.writers import copies
+from detfit.datasets.coco_json import truth_rows
+from detfit.datasets.masks import polygon_rle, rle_pixels
+from detfit.datasets.writers import copies
+from detfit.images.decoding import decode
 from harness import run
-from tests.data.exports import pixels as rasterised
+from tests.datasets.exports import pixels as rasterised
 from tests.helpers import coco, load, write_coco, write_image, write_text
 
 FORMATS = ("coco", "yolo", "labelme")

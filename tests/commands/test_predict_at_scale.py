@@ -14,8 +14,8 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 import detfit
-from detfit.data.coco_json import truth_rows
-from detfit.data.masks import polygon_rle
+from detfit.datasets.coco_json import truth_rows
+from detfit.datasets.masks import polygon_rle
 from detfit.inference import video
 from detfit.inference.bulk import uncertainty
 from detfit.inference.sources import find_source

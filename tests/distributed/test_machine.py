@@ -12,7 +12,7 @@ from detfit import cli
 from detfit.distributed import machine, workers
 from detfit.distributed.topology import Topology
 from detfit.errors import DetfitError, UserError
-from detfit.structures import Resize
+from detfit.structures.geometry import Resize
 from detfit.training.setup.checks import check_shared_memory
 from harness import run
 from tests.helpers import load

@@ -10,15 +10,16 @@ from pycocotools.cocoeval import COCOeval
 
 from detfit.commands import evaluate
 from detfit.config.compose import compose
-from detfit.data.augment import TransformParams
-from detfit.data.batches import InferenceBatches
-from detfit.data.masks import rle_pixels
-from detfit.data.samples import SampleReader
+from detfit.datasets.masks import rle_pixels
 from detfit.errors import UserError
 from detfit.evaluation.rows import detection_rows, mask_rle
 from detfit.evaluation.scoring import METRIC_NAMES
 from detfit.inference.validation import score_split
-from detfit.structures import Instances, Resize
+from detfit.loading.augment import TransformParams
+from detfit.loading.batches import InferenceBatches
+from detfit.loading.samples import SampleReader
+from detfit.structures.batches import Instances
+from detfit.structures.geometry import Resize
 from tests.helpers import coco, load, write_text
 
 engines = pytest.mark.parametrize("engine", ["hotcoco", "pycocotools"])

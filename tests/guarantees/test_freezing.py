@@ -8,7 +8,7 @@ import torch
 
 from detfit.errors import UserError
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import Resize
+from detfit.structures.geometry import Resize
 from detfit.training.optim.freezing import freeze, hidden_from_autograd
 from harness import checkpoint, differences, distance, run
 from tests.helpers import USER_CODE, initial_weights, own_backbone, tiny_config, tiny_model

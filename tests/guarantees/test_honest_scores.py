@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import detfit
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from detfit.errors import UserError
 from harness import TINY, checkpoint, run
 from tests.helpers import coco, edit_json, write_text

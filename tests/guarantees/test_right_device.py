@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from detfit.data.augment import TransformParams
-from detfit.data.samples import SampleReader
+from detfit.loading.augment import TransformParams
+from detfit.loading.samples import SampleReader
 from detfit.models.rcnn import geometry, heads, pooling
 from detfit.models.rcnn.proposals import Proposals
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import Batch, Resize
+from detfit.structures.batches import Batch
+from detfit.structures.geometry import Resize
 from harness import run
 from tests.helpers import load, own_backbone, tiny_model
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from detfit.data.batches import TrainingBatches
-from detfit.data.demo import write_shapes
-from detfit.data.plan import Sharding, StepPlan, Timeline
-from detfit.data.samples import SampleReader
+from detfit.datasets.demo import write_shapes
 from detfit.doctor.comparing import deviations
-from detfit.structures import Resize
+from detfit.loading.batches import TrainingBatches
+from detfit.loading.samples import SampleReader
+from detfit.loading.step_plan import Sharding, StepPlan, Timeline
+from detfit.structures.geometry import Resize
 from harness import TINY, checkpoint, differences, fault, rows, run
 from tests.helpers import initial_weights, load, own_backbone, tiny_config, tiny_model, truncate
 

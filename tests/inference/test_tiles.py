@@ -9,14 +9,15 @@ from pycocotools import mask as coco_mask
 from torchvision.ops import masks_to_boxes
 
 from detfit.config.schema import Tiles
-from detfit.data import blocks
-from detfit.data.augment import TransformParams
-from detfit.data.batches import InferenceBatches
-from detfit.data.drawing import shapes_of_rows
-from detfit.data.masks import polygon_rle, rle_edges
-from detfit.data.views import views_of
+from detfit.datasets.masks import polygon_rle, rle_edges
+from detfit.images import blocks
 from detfit.inference.detect import RowCollector, detect
-from detfit.structures import Instances, Resize
+from detfit.loading.augment import TransformParams
+from detfit.loading.batches import InferenceBatches
+from detfit.loading.views import views_of
+from detfit.report.drawing import shapes_of_rows
+from detfit.structures.batches import Instances
+from detfit.structures.geometry import Resize
 from harness import differences, run
 
 TILES = Tiles(size=200, overlap=0.25, whole_image=0.1)

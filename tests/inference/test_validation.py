@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from detfit.data.batches import RankBatch
 from detfit.inference import validation
-from detfit.structures import Resize
+from detfit.loading.batches import RankBatch
+from detfit.structures.geometry import Resize
 from tests.helpers import CLASSES, load, tiny_config
 
 

@@ -26,7 +26,16 @@ def test_the_strategys_own_wheel_serves_pytorch_lightning_without_lightning_or_t
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", "dist", "strategy"]
     subprocess.run(build, cwd=tmp_path, check=True, capture_output=True)
     zipfile.ZipFile(*(tmp_path / "dist").iterdir()).extractall(tmp_path / "site")
-    absent = ["lightning", "hydra", "pydantic", "timm", "hotcoco", "detfit.structures", "detfit.config", "detfit.data"]
+    absent = [
+        "lightning",
+        "hydra",
+        "pydantic",
+        "timm",
+        "hotcoco",
+        "detfit.structures",
+        "detfit.config",
+        "detfit.datasets",
+    ]
     programs = ["uneven_test", "own_handler_for_sigterm", "find_unused_parameters", "boxes_and_masks_on_uneven_shards"]
     script = f"""
 import os, sys

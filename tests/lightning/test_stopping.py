@@ -150,7 +150,15 @@ def test_sigterm_under_lightnings_launcher_with_nothing_of_the_trainer_loaded():
     assert_saved_and_resumable(done.stderr, "SIGTERM")
     loaded = set(done.stdout.split())
     assert "detfit.plugins.strategy" in loaded
-    assert not loaded & {"hydra", "timm", "detfit.config", "detfit.data", "detfit.models", "detfit.training", "hotcoco"}
+    assert not loaded & {
+        "hydra",
+        "timm",
+        "detfit.config",
+        "detfit.datasets",
+        "detfit.models",
+        "detfit.training",
+        "hotcoco",
+    }
 
 
 def test_sigterm_under_torchrun():

@@ -10,7 +10,7 @@ import detfit
 from detfit.config.compose import compose
 from detfit.models.build import ModelSpec, build_detector, checkpoint_activations, describe_network, rebuild_detector
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import Resize
+from detfit.structures.geometry import Resize
 from harness import TINY, checkpoint, distance, rows, run
 from tests import tiny_hub
 from tests.helpers import CLASSES

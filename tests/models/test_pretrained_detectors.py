@@ -11,12 +11,13 @@ from torchvision.models import detection
 from torchvision.transforms.v2 import functional as F
 
 from detfit.config.compose import compose
-from detfit.data.augment import TransformParams
 from detfit.errors import UserError
+from detfit.loading.augment import TransformParams
 from detfit.models.build import ModelSpec, build_detector, describe_network, pretrained_classes, resize_for
 from detfit.models.synthetic import synthetic_batch
 from detfit.models.timm_backbones import timm_backbone
-from detfit.structures import Batch, Resize, Sample
+from detfit.structures.batches import Batch, Sample
+from detfit.structures.geometry import Resize
 from detfit.training.setup.checks import check_settings
 from detfit.training.setup.prepare import initial_weights
 from harness import checkpoint, run

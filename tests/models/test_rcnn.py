@@ -10,7 +10,8 @@ from detfit.models.rcnn import geometry, heads, pooling
 from detfit.models.rcnn.nms import survivors
 from detfit.models.rcnn.proposals import Proposals
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import Batch, BatchTruth, ImageTruth, Instances, Resize
+from detfit.structures.batches import Batch, BatchTruth, ImageTruth, Instances
+from detfit.structures.geometry import Resize
 from tests.helpers import tiny_model
 
 SMALL = Resize("longest", 64)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from detfit.models.profiling import OperationCounter
 from detfit.models.rcnn import geometry
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import Resize
+from detfit.structures.geometry import Resize
 from tests.helpers import tiny_model
 
 SMALL = Resize("longest", 64)

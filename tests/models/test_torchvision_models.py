@@ -8,7 +8,7 @@ import detfit
 from detfit.config.compose import compose
 from detfit.models.build import ModelSpec, build_detector
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import Resize
+from detfit.structures.geometry import Resize
 from harness import checkpoint, rows, run
 from tests.helpers import CLASSES, tiny_model
 

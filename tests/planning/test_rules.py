@@ -10,11 +10,11 @@ import pytest
 from detfit.config.auto import STAND_INS
 from detfit.config.checking import flatten
 from detfit.config.compose import compose
-from detfit.data.dataset import Dataset
-from detfit.data.index import Images, Objects, Ragged, SourceInfo, Split
-from detfit.data.plan import StepPlan, Timeline, repeats_of, steps_per_epoch
-from detfit.data.problems import Problems
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.index import Images, Objects, Ragged, SourceInfo, Split
+from detfit.datasets.problems import Problems
 from detfit.errors import UserError
+from detfit.loading.step_plan import StepPlan, Timeline, repeats_of, steps_per_epoch
 from detfit.training.setup.prepare import plan_run
 from harness import checkpoint, run
 from tests.helpers import USER_CODE, write_text

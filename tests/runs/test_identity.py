@@ -11,7 +11,7 @@ import fsspec
 import pytest
 import safetensors
 
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from detfit.errors import UserError
 from detfit.runs import lease as leases
 from detfit.runs.checkpoints import CheckpointFolder, read_checkpoint

@@ -16,13 +16,14 @@ from torchvision.transforms import v2
 from detfit import UserError
 from detfit.config.compose import compose
 from detfit.config.objects import overrides_for
-from detfit.data.augment import TransformParams
-from detfit.data.coco_json import truth_rows
-from detfit.data.intake import load_dataset
-from detfit.data.samples import SampleReader
-from detfit.data.transforms import own_transforms, transformed
+from detfit.datasets.coco_json import truth_rows
+from detfit.datasets.intake import load_dataset
 from detfit.inference.validation import score_split
-from detfit.structures import Resize
+from detfit.loading.augment import TransformParams
+from detfit.loading.own_datasets import read_own_dataset
+from detfit.loading.samples import SampleReader
+from detfit.loading.transforms import own_transforms, transformed
+from detfit.structures.geometry import Resize
 from detfit.training.callbacks import check_callbacks
 from detfit.training.optim.optimizer import build_optimizer, try_optimizer
 from detfit.training.optim.schedule import build_schedule, try_schedule
@@ -120,7 +121,7 @@ class Squares:
 
 
 def first_sample(config, masks=True):
-    split = load_dataset(config.data, with_validation=False).splits["train"]
+    split = load_dataset(config.data, with_validation=False, read_own=read_own_dataset).splits["train"]
     return SampleReader(split, True, masks).sample(0, TransformParams((40, 60), (40, 60)))
 
 
@@ -161,10 +162,10 @@ def test_a_dataset_gives_the_same_sample_in_each_usual_type(given, change):
 
 
 def test_a_dataset_gets_a_holdout_and_combines_with_a_folder(given, shapes):
-    alone = load_dataset(given(data={"train": Squares()}).data)
+    alone = load_dataset(given(data={"train": Squares()}).data, read_own=read_own_dataset)
     assert alone.classes == ("left", "right") and len(alone.splits["train"]) + len(alone.splits["val"]) == 10
     sources = [{"root": shapes}, {"name": "own", "train": Squares(), "val": Squares()}]
-    both = load_dataset(given(data={"sources": sources, "leaked_images": "keep"}).data)
+    both = load_dataset(given(data={"sources": sources, "leaked_images": "keep"}).data, read_own=read_own_dataset)
     assert (len(both.splits["train"]), len(both.splits["val"]), len(both.classes)) == (24, 19, 5)
     sample = SampleReader(both.splits["train"], True).sample(23, TransformParams((40, 60), (40, 60)))
     assert [both.classes[label] for label in sample.target.labels] == ["left", "right"]
@@ -183,14 +184,14 @@ def test_a_dataset_gets_a_holdout_and_combines_with_a_folder(given, shapes):
 )
 def test_a_wrong_dataset_is_named(given, items, says):
     with refusal("data.train.dataset", says):
-        load_dataset(given(data={"train": items}).data)
+        load_dataset(given(data={"train": items}).data, read_own=read_own_dataset)
 
 
 def test_a_dataset_that_does_not_repeat_itself_may_train_but_not_validate(given, messages):
-    load_dataset(given(data={"train": Squares(Counting()), "val": Squares()}).data)
+    load_dataset(given(data={"train": Squares(Counting()), "val": Squares()}).data, read_own=read_own_dataset)
     assert any("a resume is not as if never stopped" in line for line in messages)
     with refusal("data.val.dataset", "another truth"):
-        load_dataset(given(data={"train": Squares(), "val": Squares(Counting())}).data)
+        load_dataset(given(data={"train": Squares(), "val": Squares(Counting())}).data, read_own=read_own_dataset)
 
 
 @pytest.mark.parametrize(

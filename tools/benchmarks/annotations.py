@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 
 from benchmarks.measuring import Figures, Options, at_least, at_most, in_fresh_process, in_turns
 from detfit.config.compose import compose
-from detfit.data.intake import load_dataset
-from detfit.data.masks import segmentation
+from detfit.datasets.intake import load_dataset
+from detfit.datasets.masks import segmentation
 from detfit.distributed import collectives
 from detfit.distributed.launch import launch
 from detfit.distributed.topology import find_topology

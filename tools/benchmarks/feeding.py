@@ -11,14 +11,15 @@ from torch import Tensor
 from benchmarks.measuring import Figures, Options, at_most, in_turns
 from benchmarks.stock import IMAGE_SIZE, Stock
 from detfit.config.compose import compose
-from detfit.data.batches import TrainingBatches
-from detfit.data.intake import load_dataset
-from detfit.data.plan import Sharding, StepPlan, Timeline, steps_per_epoch
-from detfit.data.samples import SampleReader
+from detfit.datasets.intake import load_dataset
+from detfit.loading.batches import TrainingBatches
+from detfit.loading.samples import SampleReader
+from detfit.loading.step_plan import Sharding, StepPlan, Timeline, steps_per_epoch
 from detfit.models.build import ModelSpec, build_detector
 from detfit.models.profiling import OperationCounter
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import Batch, Resize
+from detfit.structures.batches import Batch
+from detfit.structures.geometry import Resize
 
 OBJECTS_PER_IMAGE, LOADED_STEPS, IMAGES_PER_STEP = 3, 36, 4
 LOADED_SIZES = {"640 pixels": Resize("longest", 640), "coco_seg_r50's size": Resize("shortest", 800)}

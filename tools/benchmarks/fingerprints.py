@@ -13,9 +13,9 @@ from PIL import Image
 from benchmarks.annotations import generated
 from benchmarks.measuring import Figures, Options, in_fresh_process, in_turns
 from detfit.config.compose import compose
-from detfit.data.contrast import settle_scaling
-from detfit.data.intake import load_dataset
-from detfit.data.leaks import training_fingerprints, without_trained_images
+from detfit.datasets.intake import load_dataset
+from detfit.datasets.scaling_choice import settle_scaling
+from detfit.datasets.splits.leaks import training_fingerprints, without_trained_images
 from detfit.messages import logger
 
 _CASES = ((20_000, 1000), (1500, 300), (1500, 0))  # training and validation images

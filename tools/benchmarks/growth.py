@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.annotations import COCO_IMAGES, generated, open_in_detfit
 from benchmarks.measuring import Figures, Options, at_most, in_fresh_process, in_turns
 from detfit.config.compose import compose
-from detfit.data.demo import write_shapes
+from detfit.datasets.demo import write_shapes
 from detfit.models.build import ModelSpec, build_detector, resize_for
 from detfit.models.synthetic import synthetic_batch
 from harness import TINY, run

@@ -16,7 +16,8 @@ from benchmarks.measuring import Figures, Options, at_least, at_most, in_fresh_p
 from detfit.evaluation.errors import find_errors
 from detfit.evaluation.rows import detection_rows
 from detfit.evaluation.scoring import Truth, score
-from detfit.structures import Instances, Row
+from detfit.structures.batches import Instances
+from detfit.structures.rows import Row
 
 IMAGES, DETECTIONS, OBJECTS, SIZE = 5, 100, 10, (1500, 2000)
 

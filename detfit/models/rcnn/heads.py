@@ -26,7 +26,7 @@ from detfit.models.rcnn.geometry import (
 )
 from detfit.models.rcnn.pooling import FeatureMaps, mask_targets
 from detfit.models.rcnn.proposals import Proposals, box_loss
-from detfit.structures import BatchTruth, Instances
+from detfit.structures.batches import BatchTruth, Instances
 
 BOX_CODER = BoxCoder(10.0, 5.0)
 _BOX_SIDE, _MASK_SIDE = 7, 14

@@ -15,7 +15,7 @@ from detfit.models.rcnn.heads import RegionHeads, assign_regions, moved
 from detfit.models.rcnn.pooling import FeatureMaps
 from detfit.models.rcnn.proposals import AnchorScores, ProposalNetwork
 from detfit.models.rcnn.pyramid import pyramid_for
-from detfit.structures import Batch, Instances, on_device
+from detfit.structures.batches import Batch, Instances, on_device
 
 
 class Rcnn(Detector):

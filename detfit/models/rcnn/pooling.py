@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import roi_align
 
-from detfit import run_lengths
 from detfit.models.detector import float32
 from detfit.models.rcnn.geometry import areas
 from detfit.models.rcnn.roi_align import roi_align_rows
-from detfit.structures import BatchTruth, on_device
+from detfit.structures.batches import BatchTruth, on_device
 
 _STRIDE_PER_SIDE = 16 / 224  # the FPN paper reads a 224-pixel box at stride 16
 
@@ -88,5 +87,6 @@ def mask_targets(truth: BatchTruth, images: Tensor, objects: Tensor, boxes: Tens
     columns, column_weights = neighbours(boxes[:, 0], boxes[:, 2], widths - 1)
     first = (images * truth.labels.shape[1] + objects) * truth.spacing
     tops = first[:, None, None] + columns * heights[:, None]
-    inside = run_lengths.covers(truth.edges, tops[:, :, :, None, None] + rows[:, None, None])
+    # A place is inside a mask if an odd number of edges are at or before it.
+    inside = torch.searchsorted(truth.edges, tops[:, :, :, None, None] + rows[:, None, None], right=True) & 1
     return ((inside * row_weights[:, None, None]).sum(dim=3) * column_weights[..., None]).sum(dim=1).mT

@@ -15,7 +15,7 @@ from detfit.config.schema import TransformersModel
 from detfit.models.detector import ClassRows, Detector, PixelNorm, as_float32, float32, unpadded
 from detfit.models.transformers.loading import new_network
 from detfit.models.transformers.loss import local_float32
-from detfit.structures import Batch, Instances, on_device
+from detfit.structures.batches import Batch, Instances, on_device
 
 _BOX_LAYERS = re.compile(r"(bbox_predictor|bbox_embed(\.\d+)?|bbox_head|integral)$")
 _CLASS_LAYERS = re.compile(r"(class_labels_classifier|class_embed(\.\d+)?|enc_score_head)\.(weight|bias)$")

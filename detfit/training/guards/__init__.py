@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from detfit.data.batches import RankBatch
 from detfit.errors import DetfitError
+from detfit.loading.batches import RankBatch
 from detfit.training.step import StepResult
 
 

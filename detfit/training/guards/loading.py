@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from detfit.data.batches import RankBatch
 from detfit.distributed import collectives
 from detfit.distributed.activity import Activity
+from detfit.loading.batches import RankBatch
 from detfit.messages import logger
 from detfit.training.guards import Guard
 from detfit.training.step import StepResult

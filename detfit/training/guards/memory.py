@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from detfit.data.batches import RankBatch
 from detfit.distributed.memory import MemoryMonitor
 from detfit.errors import BrokenJobError
+from detfit.loading.batches import RankBatch
 from detfit.messages import logger
 from detfit.training.guards import Guard, Verdict
 from detfit.training.step import StepResult

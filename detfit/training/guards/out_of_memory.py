@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from detfit.config.schema import Config
-from detfit.data.batches import RankBatch
-from detfit.data.index import Split
+from detfit.datasets.index import Split
 from detfit.distributed import collectives
 from detfit.errors import DetfitError
+from detfit.loading.batches import RankBatch
 from detfit.messages import listing, warn_from_any_rank
-from detfit.structures import Batch
+from detfit.structures.batches import Batch
 from detfit.training.guards import Guard, Verdict
 from detfit.training.step import StepResult
 from detfit.training.tracking.recorder import Recorder

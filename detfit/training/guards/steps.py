@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from detfit.data.batches import RankBatch
-from detfit.data.index import Split
-from detfit.data.sources import refuse_too_many_unreadable
+from detfit.datasets.index import Split
+from detfit.datasets.sources import refuse_too_many_unreadable
 from detfit.distributed import collectives
 from detfit.distributed.drift import find_drift
 from detfit.errors import DetfitError, UserError
+from detfit.loading.batches import RankBatch
 from detfit.messages import listing, logger
 from detfit.runs.state import RunState
 from detfit.training.guards import Guard, Verdict

@@ -9,16 +9,16 @@ import numpy as np
 from detfit.config.fields import Target
 from detfit.config.schema import OWN_BACKBONE, Config, MlflowLogger, TimmBackbone, WeightsAndBiasesLogger
 from detfit.config.targets import check_arguments, targets_in
-from detfit.data.dataset import Dataset
-from detfit.data.index import Split
-from detfit.data.sides import flipped_labels, require_safe_flips
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.index import Split
 from detfit.distributed.topology import Topology
 from detfit.distributed.workers import require_shared_memory
 from detfit.errors import UserError
 from detfit.evaluation.scoring import METRIC_NAMES
+from detfit.loading.flip_pairs import flipped_labels, require_safe_flips
 from detfit.messages import logger
 from detfit.models.build import takes_backbone
-from detfit.structures import Resize
+from detfit.structures.geometry import Resize
 from detfit.training.callbacks import check_callbacks
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from detfit.config.schema import Config
 from detfit.distributed.activity import Activity
-from detfit.distributed.patience import Patience
+from detfit.distributed.retry import RetryPolicy
 from detfit.messages import logger
 from detfit.runs.checkpoints import Checkpoint
 from detfit.runs.folder import write_config
@@ -44,16 +44,16 @@ def already_done(start: StartingPoint, checkpoint: Checkpoint, config: Config, h
 
 def deliver(folder: Path, run: Identity, saved: Position, config: Config, lease: Lease) -> None:
     """Bring the mirror and the logger up to the checkpoint. The run may have ended during an outage."""
-    patience = Patience(config.guards.outage_seconds, Activity())
+    retries = RetryPolicy(config.guards.outage_seconds, Activity())
     lacking = []
     with stoppable():
         if config.save.mirror:
-            uploader = Uploader(config.save.mirror, folder, run, lease, patience)
+            uploader = Uploader(config.save.mirror, folder, run, lease, retries)
             uploader.catch_up(saved)
             lacking.append(uploader.finish())
         if (folder / UNSENT).exists():
             own_logger = build_logger(config, folder, saved.step, rank=0)
-            feed = LoggerFeed(own_logger, folder, saved.step, patience.activity)
-            lacking.append(feed.finish(patience.seconds))
+            feed = LoggerFeed(own_logger, folder, saved.step, retries.activity)
+            lacking.append(feed.finish(retries.seconds))
             own_logger.finalize("success")
     require_delivered(lacking, folder, config.save.mirror)

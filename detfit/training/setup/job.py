@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from detfit.config.schema import Config
-from detfit.data.dataset import Dataset
-from detfit.data.plan import Timeline
+from detfit.datasets.dataset import Dataset
+from detfit.loading.step_plan import Timeline
 from detfit.models.build import ModelSpec
 from detfit.runs.identity import Identity
 from detfit.runs.lease import Lease

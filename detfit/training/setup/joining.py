@@ -10,11 +10,12 @@ from typing import Any
 from detfit.config.checking import flatten
 from detfit.config.compose import Request
 from detfit.config.targets import add_to_import_path
-from detfit.data.intake import load_dataset
-from detfit.data.leaks import without_trained_images
+from detfit.datasets.intake import load_dataset
+from detfit.datasets.splits.leaks import without_trained_images
 from detfit.distributed import collectives
 from detfit.distributed.activity import Activity
 from detfit.errors import StoppedError, UserError
+from detfit.loading.own_datasets import read_own_dataset
 from detfit.messages import listing
 from detfit.redaction import CONCEALED
 from detfit.runs.checkpoints import BEST, CheckpointFolder
@@ -89,7 +90,9 @@ def share_job(prepare: Callable[[], Job | TrainResult], activity: Activity) -> J
             job = prepared
         else:
             add_to_import_path(job.config.config_dir)
-            dataset = without_trained_images(load_dataset(job.config.data), job.trained_on, job.config.data)
+            dataset = without_trained_images(
+                load_dataset(job.config.data, read_own=read_own_dataset), job.trained_on, job.config.data
+            )
             job = replace(job, dataset=limited_data(dataset, job.config))
         fingerprint = flatten(job.dataset.fingerprint())
     _require_same(fingerprint, "dataset", "Give every node the same copy of it.")

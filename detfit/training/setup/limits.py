@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from detfit.config.schema import BuiltinLogger, Config
-from detfit.data.dataset import Dataset
-from detfit.data.index import Split
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.index import Split
 
 
 def as_dev_run(config: Config) -> Config:

@@ -6,19 +6,20 @@ from torchvision.ops import box_area, masks_to_boxes
 
 from detfit.config.schema import Config
 from detfit.config.targets import trying
-from detfit.data.augment import TransformParams
-from detfit.data.coco_json import truth_rows
-from detfit.data.convention import EXPECTED, are_fractions, as_pair, from_pair, seeded
-from detfit.data.dataset import Dataset
-from detfit.data.images import UnreadableImageError
-from detfit.data.index import Split
-from detfit.data.samples import SampleReader
-from detfit.data.transforms import Transform, own_transforms
+from detfit.datasets.coco_json import truth_rows
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.index import Split
 from detfit.errors import UserError
 from detfit.evaluation.own_metrics import own_metrics
 from detfit.evaluation.scoring import Truth
+from detfit.images.decoding import UnreadableImageError
+from detfit.loading.augment import TransformParams
+from detfit.loading.samples import SampleReader
+from detfit.loading.torchvision_targets import EXPECTED, are_fractions, as_pair, from_pair, seeded
+from detfit.loading.transforms import Transform, own_transforms
 from detfit.messages import logger
-from detfit.structures import ImageTruth, Instances, Resize, Sample
+from detfit.structures.batches import ImageTruth, Instances, Sample
+from detfit.structures.geometry import Resize
 
 _SEEDS = 12  # so that a transform with a probability of a quarter is all but sure to act once
 

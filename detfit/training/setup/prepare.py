@@ -8,14 +8,15 @@ from detfit.config.compose import Request
 from detfit.config.fields import Kind
 from detfit.config.inherit import changes, typed_so_far
 from detfit.config.schema import Config
-from detfit.data.contrast import settle_scaling
-from detfit.data.dataset import Dataset
-from detfit.data.intake import announce, load_dataset
-from detfit.data.leaks import training_fingerprints, without_trained_images
-from detfit.data.plan import Sharding, Timeline, images_per_epoch, repeats_for, steps_per_epoch
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.intake import announce, load_dataset
+from detfit.datasets.scaling_choice import settle_scaling
+from detfit.datasets.splits.leaks import training_fingerprints, without_trained_images
 from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
 from detfit.errors import UserError
+from detfit.loading.own_datasets import read_own_dataset
+from detfit.loading.step_plan import Sharding, Timeline, images_per_epoch, repeats_for, steps_per_epoch
 from detfit.messages import counted, logger
 from detfit.models import build
 from detfit.models.build import InitialWeights, ModelSpec
@@ -65,7 +66,7 @@ def prepare(
     if topology.gpus:
         require_working_driver()
 
-    dataset = load_dataset(config.data)
+    dataset = load_dataset(config.data, read_own=read_own_dataset)
     if checkpoint is None:
         dataset = settle_scaling(dataset, request.auto_keys)
     announce(dataset)

@@ -11,7 +11,7 @@ from detfit.models.contract import check_loss_form
 from detfit.models.detector import Detector
 from detfit.models.precision import autocast
 from detfit.models.synthetic import synthetic_batch
-from detfit.structures import Resize
+from detfit.structures.geometry import Resize
 from detfit.training.optim.freezing import frozen_parameters
 
 

@@ -7,8 +7,8 @@ from detfit.config.compose import Request
 from detfit.config.fields import Kind
 from detfit.config.inherit import changes, inherit
 from detfit.config.schema import Config
-from detfit.data.plan import Timeline
 from detfit.errors import UserError
+from detfit.loading.step_plan import Timeline
 from detfit.messages import listing, logger
 from detfit.runs.checkpoints import Checkpoint
 from detfit.runs.resume import StartingPoint

@@ -9,11 +9,11 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from detfit.config.schema import Save
-from detfit.data.dataset import Dataset
-from detfit.data.plan import Timeline
+from detfit.datasets.dataset import Dataset
 from detfit.distributed import collectives
 from detfit.distributed.activity import Activity
 from detfit.evaluation.result import Evaluation
+from detfit.loading.step_plan import Timeline
 from detfit.report.findings import findings
 from detfit.report.page import never_fatal, write_page
 from detfit.runs.checkpoints import LAST, CheckpointFolder

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from detfit.distributed.patience import Patience
+from detfit.distributed.retry import RetryPolicy
 from detfit.errors import OutageError
 from detfit.messages import logger
 from detfit.runs.checkpoints import CheckpointFolder
@@ -18,7 +18,7 @@ from detfit.storage import writing_to
 class RunDisk:
     run_dir: Path
     run: Identity
-    patience: Patience
+    retries: RetryPolicy
 
     def write(self, write: Callable[[], object]) -> None:
         def attempt() -> None:
@@ -27,7 +27,7 @@ class RunDisk:
                 write()
 
         try:
-            self.patience.retry(attempt)
+            self.retries.call(attempt)
         except OutageError:
             with writing_to(self.run_dir):
                 if self.run_dir.exists():

@@ -4,7 +4,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from detfit.distributed.patience import Patience
+from detfit.distributed.retry import RetryPolicy
 from detfit.errors import OutageError
 from detfit.runs.background import Background
 from detfit.runs.identity import Identity
@@ -17,8 +17,8 @@ from detfit.runs.store import Store
 class Uploader:
     """A store that is slower than the saves skips some of them."""
 
-    def __init__(self, url: str, run_dir: Path, run: Identity, lease: Lease, patience: Patience) -> None:
-        self._run_dir, self._run, self._lease, self._patience = run_dir, run, lease, patience
+    def __init__(self, url: str, run_dir: Path, run: Identity, lease: Lease, retries: RetryPolicy) -> None:
+        self._run_dir, self._run, self._lease, self._retries = run_dir, run, lease, retries
         self._background = Background(f"The mirror {url}")
         self._mirror = Mirror(url, self._note_block)
         self._saves: list[Position] = []
@@ -42,7 +42,7 @@ class Uploader:
 
     def finish(self) -> str | None:
         """Returns what the mirror lacks, if anything."""
-        is_complete = self._background.wait(self._patience.seconds, self._patience.activity)
+        is_complete = self._background.wait(self._retries.seconds, self._retries.activity)
         self._background.close()
         self._finished.set()
         if is_complete:

@@ -1,1 +1,0 @@
-"""Formats -> index -> samples -> step plan -> batches."""

@@ -1,1 +1,0 @@
-"""One reader for each annotation format. Each turns files into a `Draft`."""

@@ -1,0 +1,1 @@
+"""From files to an index: formats, repairs, splits and writers. Nothing here imports torch."""

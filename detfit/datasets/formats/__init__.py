@@ -1,0 +1,1 @@
+"""One reader for each annotation format. Each turns files into a `RawSplit`."""

@@ -1,0 +1,1 @@
+"""From files to pixels: decoding, bands, ranges, the block cache, fingerprints. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""From an index to batches: the step plan, samples, transforms."""
