@@ -8,7 +8,7 @@ defaults:
 
 seed: 0
 size: auto              # small, medium or large: what the keys that are auto aim at; auto: medium on GPUs, else small
-epochs: 24
+epochs: 24              # passes over the training images
 batch_size: 16          # images in a step, over all ranks together
 micro_batch_size: auto  # most images in one forward pass; auto: 4, and fewer while memory is short
 loss_group_size: null   # images that always share a pass, for models whose loss or random draws pool over images
@@ -25,7 +25,7 @@ tiles:
   whole_image: 0.1      # share of the steps that train on the whole image scaled down; 0: predict on tiles alone too
 
 data:
-  root: null            # null: the built-in demo set
+  root: null            # the dataset's folder or zip file; null: the built-in demo set
   format: null          # null: recognised from the folder; docs/data.md lists the formats
   # Explicit paths, relative to the root, override what is recognised. dataset: your own, as {_target_: ...}
   train: {annotations: null, images: null, dataset: null}
@@ -112,22 +112,10 @@ guards:
 
 callbacks: {}           # name: {_target_: a Lightning callback, ...}
 
-run_dir: null           # null: a new folder under runs/
+run_dir: null           # where the results go; null: a new folder under runs/
 resume: null            # a run folder, a checkpoint, the URL of either, or auto
-init_from: null
-stop_at_step: null
-allow_data_change: false
-trust_code: false
+init_from: null         # start a new run from these weights
+stop_at_step: null      # save and stop after this step, leaving the schedule alone
+allow_data_change: false   # resume although images or annotations have changed
+trust_code: false       # run the code that a checkpoint names
 config_dir: null        # set by --config-dir
-
-# For the commands other than train.
-checkpoint: null
-split: val
-annotations: null
-predictions: null
-baseline: null          # a checkpoint or a results file for eval to compare with
-source: null
-threshold: null         # null: the run's best-F1 threshold
-output: null
-to: null                # coco, yolo or labelme: the dataset that convert writes, or predict as pre-labels
-pictures: true          # predict also draws its detections

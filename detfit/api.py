@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from detfit.commands import evaluate as evaluate_command
+from detfit.commands import predict as predict_command
+from detfit.commands import request_for
 from detfit.commands import train as train_command
-from detfit.config.commands import request_for
+from detfit.config.checking import check_as
 from detfit.config.objects import overrides_for
 from detfit.inference.predictor import Predictor
 from detfit.inference.stored import open_model
@@ -57,7 +59,9 @@ def load(
     `settings` are as for `train`. They give a `model` or `backbone` again that the run got as an object.
     """
     with overrides_for({"checkpoint": path, "trust_code": trust_code} | settings) as overrides:
-        stored = open_model(request_for("predict", overrides, config_dir), "predict")
+        request = request_for("predict", overrides, config_dir)
+        keys = check_as(predict_command.Keys, request.command_values)
+        stored = open_model(request, "predict", keys.checkpoint, keys.threshold)
         return Predictor(stored, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
 
 

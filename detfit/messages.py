@@ -5,7 +5,7 @@ import math
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NoReturn, TextIO
 
@@ -92,13 +92,6 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     """`a, b, c and 4 more`."""
     names = [str(item) for item in items]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns, the first to the left and the others to the right."""
-    cells = [[printable(str(cell).replace("\n", " ")) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
 
 
 def counted(count: int, noun: str) -> str:

@@ -16,8 +16,10 @@ from detfit.garbage import collector_paused
 MODULES = (
     "detfit.cli",
     "detfit.api",
-    "detfit.commands.check",
-    "detfit.commands.predict",
+    "detfit.jobs.check",
+    "detfit.jobs.evaluate",
+    "detfit.jobs.predict",
+    "detfit.jobs.train",
     "detfit.models.onnx_graph",
     "detfit.models.transformers.adapter",
     "s3fs",  # Lightning imports it in every fit, to see whether a folder is a bucket

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import detfit
+from detfit.commands import COMMANDS
 from detfit.config.checking import flatten
-from detfit.config.commands import COMMANDS
 from detfit.config.compose import GROUPS, compose, group_options
 from detfit.datasets.demo import write_shapes
 from harness import TINY

@@ -1,1 +1,25 @@
-"""One file for each command. `run` takes a composed request, from the command line or from Python."""
+"""One file for each command: its keys, its help, and a call to its job. None imports torch before that call."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from detfit.commands import check, convert, doctor, evaluate, export, predict, train
+from detfit.config.compose import Request, compose, key_of
+from detfit.errors import UserError
+
+COMMANDS = {
+    module.COMMAND.name: module.COMMAND for module in (train, evaluate, predict, check, convert, export, doctor)
+}
+
+
+def request_for(name: str, overrides: Sequence[str], config_dir: str | Path | None = None) -> Request:
+    """Compose, and refuse another command's keys, which would otherwise be ignored in silence."""
+    command = COMMANDS[name]
+    for key in map(key_of, overrides):
+        owners = [other.name for other in COMMANDS.values() if key in other.own_keys]
+        if owners and name not in owners:
+            raise UserError(
+                f"{key} is a setting of {' and '.join(owners)}, not of {name}, which takes "
+                f"{', '.join(command.own_keys)}."
+            )
+    return compose(overrides, config_dir, name, command.experiment)

@@ -1,46 +1,35 @@
-"""`detfit convert`: the dataset as it was read and repaired, written as COCO, YOLO or LabelMe."""
+"""`detfit convert`."""
 
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
-import numpy as np
-
+from detfit.commands.command import Command
+from detfit.config.checking import check_as
 from detfit.config.compose import Request
-from detfit.datasets.coco_json import truth_rows
-from detfit.datasets.index import Split
-from detfit.datasets.intake import announce, load_dataset
-from detfit.datasets.scaling_choice import settle_scaling
-from detfit.datasets.writers.dataset import WRITERS, write_dataset
-from detfit.datasets.writers.records import Categories, LabelledImage
+from detfit.config.fields import Location, Section
 from detfit.errors import UserError
-from detfit.messages import logger, progress_bar
-from detfit.runs.outputs import empty_folder, require_empty, staged
+
+
+class Keys(Section):
+    to: Literal["coco", "yolo", "labelme"] | None
+    output: Location | None
 
 
 def run(request: Request) -> None:
-    config = request.config
-    if config.to is None or config.output is None or Path(config.output).is_file():
-        raise UserError(f"convert needs to={'|'.join(WRITERS)}, and output=DIR, a new or empty folder.")
-    output = Path(config.output)
-    require_empty(output)
-    dataset = load_dataset(config.data, with_validation=False)
-    dataset = settle_scaling(dataset, request.auto_keys)  # for the images that have to be saved anew
-    announce(dataset)
-    splits = {name: _labelled_images(split, name) for name, split in dataset.splits.items()}
-    with empty_folder(output), staged(output) as folder:
-        categories = Categories(list(dataset.classes), dataset.category_ids)
-        write_dataset(folder, config.to, splits, categories, dataset.apply_exif, dataset.scaling)
-    logger.info(f"Wrote {output}.")
+    keys = check_as(Keys, request.command_values)
+    if keys.to is None or keys.output is None:
+        raise UserError("convert needs to=coco|yolo|labelme, and output=DIR, a new or empty folder.")
+    from detfit.jobs import convert
+
+    convert.run(request.config.data, request.auto_keys, keys.to, Path(keys.output))
 
 
-def _labelled_images(split: Split, name: str) -> Iterator[LabelledImage]:
-    """Images keep their ids if those are distinct numbers, and are otherwise counted from 1."""
-    own_ids = [split.image_id(position) for position in range(len(split))]
-    ids = [own for own in dict.fromkeys(own_ids) if isinstance(own, int)]
-    starts = np.searchsorted(split.objects.images, range(len(split) + 1))
-    with progress_bar(name, len(split), "image") as bar:
-        for position, image_id in enumerate(ids if len(ids) == len(split) else range(1, len(split) + 1)):
-            rows = truth_rows(split, masks=True, part=slice(*starts[position : position + 2]))
-            file = split.images.files.string(position)
-            yield LabelledImage(image_id, file, split.path(position), split.size(position), rows)
-            bar.update()
+COMMAND = Command(
+    "convert",
+    "write a dataset, as it was read and repaired, in another format",
+    ("data.root=my_dataset to=yolo output=my_yolo",),
+    run,
+    job="detfit.jobs.convert",
+    config_keys=(),
+    usual_keys=("data.root", "data.format", "data.classes"),
+)

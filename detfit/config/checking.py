@@ -2,12 +2,15 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from detfit.config.fields import Section
 from detfit.config.schema import Config
 from detfit.errors import UserError
+
+S = TypeVar("S", bound=Section)
 
 DATA_PARALLEL_REFUSAL = (
     "DataParallel is not supported: it splits tensors along their first axis, which separates images from their "
@@ -66,8 +69,12 @@ def unknown_key(key: str, value: object, known: list[str]) -> str:
 
 
 def check(values: Mapping[str, Any]) -> Config:
+    return check_as(Config, values)
+
+
+def check_as(schema: type[S], values: Mapping[str, Any]) -> S:
     try:
-        return Config.model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as error:
         raise UserError(_explain(error, values)) from None
 
@@ -76,13 +83,17 @@ def missing_keys(values: Mapping[str, Any]) -> list[str]:
     try:
         Config.model_validate(values)
     except ValidationError as error:
-        faults = [fault["loc"] for fault in error.errors() if fault["type"] == "missing"]
-        return [f"{_locate(path, values)[0]}.{path[-1]}".lstrip(".") for path in faults]
+        return _missing(error, values)
     return []
 
 
+def _missing(error: ValidationError, values: Mapping[str, Any]) -> list[str]:
+    faults = [fault["loc"] for fault in error.errors() if fault["type"] == "missing"]
+    return [f"{_locate(path, values)[0]}.{path[-1]}".lstrip(".") for path in faults]
+
+
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
-    lines = [f"{key} is missing. Give it a value." for key in missing_keys(values)]
+    lines = [f"{key} is missing. Give it a value." for key in _missing(error, values)]
     expectations: dict[str, list[str]] = {}
     for fault in error.errors():
         key, value = _locate(fault["loc"], values)

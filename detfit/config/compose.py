@@ -1,9 +1,9 @@
 """From command-line overrides to a checked request."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 from itertools import product
 from pathlib import Path
@@ -24,9 +24,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from detfit.config.auto import AUTO, STAND_INS, auto_keys, with_values
 from detfit.config.checking import flatten, unknown_key
+from detfit.config.descriptions import describe_keys
 from detfit.config.environment import find_interpolations, with_interpolations
 from detfit.config.schema import OWN_BACKBONE, Config
-from detfit.config.secrets import conceal_typed_secrets
+from detfit.config.secrets import conceal_typed_secrets, hide_secrets
 from detfit.config.targets import add_to_import_path
 from detfit.errors import UserError, first_line
 
@@ -48,20 +49,24 @@ class Request:
     config: Config
     overrides: tuple[str, ...]
     auto_keys: frozenset[str] = frozenset()  # `config` holds only stand-ins for these
+    command_values: dict[str, Any] = field(default_factory=dict)  # of the keys that only its command has
 
     def plain(self) -> dict[str, Any]:
-        """As `Config.plain`, with `auto` where that was asked for."""
-        return with_values(self.config.plain(), dict.fromkeys(self.auto_keys, AUTO))
+        """As `Config.plain`, with `auto` where that was asked for, and with the command's own keys."""
+        values = with_values(self.config.plain(), dict.fromkeys(self.auto_keys, AUTO))
+        return values | hide_secrets(self.command_values, {})
 
     @property
     def typed_keys(self) -> list[str]:
         """The keys and groups that the command names."""
-        return [_key(override) for override in self.overrides]
+        return [key_of(override) for override in self.overrides]
 
     @property
     def options(self) -> dict[str, str]:
         """The option that the command chooses for each group that it names."""
-        chosen = {_key(override): override.partition("=")[2] for override in self.overrides if _key(override) in GROUPS}
+        chosen = {
+            key_of(override): override.partition("=")[2] for override in self.overrides if key_of(override) in GROUPS
+        }
         return {group: option_name(option) for group, option in chosen.items()}
 
 
@@ -70,11 +75,23 @@ def option_name(option: str) -> str:
     return option if re.fullmatch(r"[\w./-]*", option) else TYPED_OUT
 
 
-def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> Request:
-    """Apply Hydra overrides to the shipped configs and to those in `config_dir`."""
+def compose(
+    overrides: Sequence[str],
+    config_dir: str | Path | None = None,
+    command: str = "train",
+    experiment: str | None = None,
+) -> Request:
+    """Apply Hydra overrides to the shipped configs and to those in `config_dir`.
+
+    `experiment` applies where the overrides name none. It does not count as typed, so a resume takes nothing from it.
+    """
     conceal_typed_secrets(overrides)
     # Hydra refuses `+trainer.fast_dev_run=true`, the habit from other projects, for a key that exists.
     arguments = [_quote_path(re.sub(r"^\+(?=\w+\.[^=]*=)", "++", override)) for override in overrides]
+    if experiment and "experiment" not in map(key_of, overrides):
+        arguments.insert(0, f"+experiment={experiment}")
+    if command_keys := describe_keys(f"command/{command}.yaml"):
+        arguments.insert(0, f"+command={command}")
     if config_dir is not None:
         config_dir = Path(config_dir).expanduser().absolute()
         _refuse_shadowed_files(config_dir)
@@ -83,10 +100,12 @@ def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> R
     try:
         values, interpolations = _run_hydra(arguments + _search(config_dir))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise UserError(_explain(error, overrides, config_dir)) from None
+        raise UserError(_explain(error, overrides, config_dir, command_keys)) from None
+    command_values = {key: values.pop(key, None) for key in command_keys}
+    interpolations = {key: text for key, text in interpolations.items() if key not in command_keys}
     auto = auto_keys(values)
     config = with_interpolations(with_values(values, {key: STAND_INS[key] for key in auto}), interpolations)
-    return Request(config, tuple(overrides), auto)
+    return Request(config, tuple(overrides), auto, command_values)
 
 
 def as_override(key: str, value: Any) -> list[str]:
@@ -112,7 +131,7 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
             continue
         if parsed.is_sweep_override() and not parsed.is_discrete_sweep():
             raise UserError(f"{override} is a continuous sweep. List the values, or use range(start,stop,step).")
-        sweep = parsed.is_sweep_override() and _key(override) != "run_dir"
+        sweep = parsed.is_sweep_override() and key_of(override) != "run_dir"
         key = override.partition("=")[0]
         choices.append([f"{key}={value}" for value in parsed.sweep_string_iterator()] if sweep else [override])
     return [list(trial) for trial in product(*choices)]
@@ -156,7 +175,7 @@ def _search(config_dir: Path | None) -> list[str]:
     return [f"config_dir={_quoted(escaped)}", f"hydra.searchpath=[{_quoted(f'file://{config_dir}')}]"]
 
 
-def _key(override: str) -> str:
+def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
@@ -177,15 +196,16 @@ def _literal(value: Any) -> str:
 def _quote_path(override: str) -> str:
     """Hydra's grammar rejects brackets, commas and accents, which paths are full of."""
     key, _, value = override.partition("=")
-    if not _PATH_KEY.fullmatch(_key(override)) or value in ("", "null"):
+    if not _PATH_KEY.fullmatch(key_of(override)) or value in ("", "null"):
         return override
     value = _uninterpolated(value)
-    return f"{key}={value if value[0] in _QUOTES or _key(override) == 'data.sources' else _quoted(value)}"
+    return f"{key}={value if value[0] in _QUOTES or key_of(override) == 'data.sources' else _quoted(value)}"
 
 
 def _uninterpolated(path: str) -> str:
     """Escape each `${` that begins no resolver or setting, as `${oc.env:DATA}` and `${seed}` do."""
-    meant = rf"\s*([\w.]+:|\.*({'|'.join(Config.model_fields)})\b)"
+    settings = [*Config.model_fields, "checkpoint", "split", "source", "to"]
+    meant = rf"\s*([\w.]+:|\.*({'|'.join(settings)})\b)"
     return re.sub(rf"(?<!\\)\$\{{(?!{meant})", r"\\${", path)
 
 
@@ -198,7 +218,7 @@ def _refuse_shadowed_files(config_dir: Path) -> None:
                 raise UserError(f"{file} has the name of a built-in config, which Hydra would use instead. Rename it.")
 
 
-def _explain(error: Exception, overrides: Sequence[str], config_dir: Path | None) -> str:
+def _explain(error: Exception, overrides: Sequence[str], config_dir: Path | None, command_keys: Iterable[str]) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         options = ", ".join(group_options(group, config_dir))
@@ -206,14 +226,14 @@ def _explain(error: Exception, overrides: Sequence[str], config_dir: Path | None
     if "merging override hydra.searchpath" in str(error):
         return f"Hydra cannot search --config-dir {config_dir}, because of the ${{ in it. Rename or link the folder."
     for override in overrides:
-        key, unparsed = _key(override), isinstance(error, OverrideParseException) and error.override == override
+        key, unparsed = key_of(override), isinstance(error, OverrideParseException) and error.override == override
         if "Ambiguous value" in str(error) and override in str(error):
             return f"{override} has several values. Add --multirun to train with each, or write a list as [a,b]."
         if key == "experiment" and "Could not override 'experiment'" in str(error):
             return f"An experiment is added with a plus sign. Write +{override}."
         if f"Could not override '{key}'" in str(error) or (unparsed and re.fullmatch(r"\+*[\w.]+", override)):
-            groups = [other for other in overrides if _key(other) in GROUPS and other != override]
-            known = flatten(_run_hydra(groups + _search(config_dir))[0])
+            groups = [other for other in overrides if key_of(other) in GROUPS and other != override]
+            known = flatten(_run_hydra(groups + _search(config_dir))[0]) | dict.fromkeys(command_keys)
             if key.startswith("backbone.") and known.get("backbone.kind") == "builtin":
                 return f"{OWN_BACKBONE}."
             if not unparsed or key not in [*known, *GROUPS]:

@@ -376,17 +376,6 @@ class Config(Section):
     trust_code: Placement[bool]
     config_dir: Operational[Location | None]
 
-    checkpoint: Placement[Stored | None]
-    split: Placement[Literal["train", "val", "test"]]
-    annotations: Placement[Location | None]
-    predictions: Placement[Location | None]
-    baseline: Placement[Stored | None]
-    source: Placement[Location | None]
-    threshold: Placement[Fraction | None]
-    output: Placement[Location | None]
-    to: Placement[Literal["coco", "yolo", "labelme"] | None]
-    pictures: Placement[bool]
-
     # By key, what is stored in place of a value that came from the environment.
     _interpolations: dict[str, str] = PrivateAttr(default_factory=dict)
 

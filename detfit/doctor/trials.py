@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detfit.config.commands import request_for
-from detfit.config.compose import Request, as_override
+from detfit.config.compose import Request, as_override, compose
 from detfit.datasets.demo import write_shapes
 from detfit.distributed.topology import Topology
 from detfit.doctor.supervisor import Outcome, Supervisor, Trial
@@ -86,7 +85,7 @@ class Trials:
     def train(self, name: str, topology: Topology, *overrides: str, **env: str) -> Path:
         """`detfit train`. Returns the run folder."""
         settings = [f"guards.hang_seconds={self.hang_seconds}", *overrides, *as_override("run_dir", self.folder / name)]
-        self.run(name, topology, partial(self.trainer, request_for("train", settings)), **env)
+        self.run(name, topology, partial(self.trainer, compose(settings)), **env)
         return self.folder / name
 
     def data(self, train: int, val: int, repeats: int = 1) -> str:

@@ -48,6 +48,12 @@ class PredictJob:
     source: Source
     folder: Path
     journal: Journal
+    pictures: bool
+    prelabels: str | None  # their format
+
+    @property
+    def config(self) -> Config:
+        return self.model.config
 
 
 def chunk_size(config: Config) -> int:
@@ -55,7 +61,7 @@ def chunk_size(config: Config) -> int:
     return 1 if config.tiles.size else max(_CHUNK_IMAGES, config.pass_size)
 
 
-def describe(model: StoredModel, source: Source) -> dict[str, Any]:
+def describe(model: StoredModel, source: Source, pictures: bool) -> dict[str, Any]:
     """What a job has to share with the one that it finishes. Its files may have moved."""
     config, weights, files = model.config, hashlib.sha256(), hashlib.sha256()
     for tensor in model.weights.values():
@@ -64,7 +70,7 @@ def describe(model: StoredModel, source: Source) -> dict[str, Any]:
         path = source.root / file
         files.update(ascii((file, path.exists() and path.stat().st_size)).encode())
     recipe = {key: value for key, value in flatten(config.plain()).items() if config.kind_of(key) is Kind.RECIPE}
-    own = {"threshold": model.threshold, "pictures": config.pictures}
+    own = {"threshold": model.threshold, "pictures": pictures}
     return {"checkpoint": weights.hexdigest(), "source": files.hexdigest()} | own | recipe
 
 
@@ -156,7 +162,7 @@ def _predict_chunk(
                 "uncertainty": uncertainty((row["score"] for row in rows), threshold),
             }
         )
-    if job.model.config.pictures and isinstance(job.source, ImageFiles):
+    if job.pictures and isinstance(job.source, ImageFiles):
         list(each(_save_picture, [job] * len(records), records, images))
     return records
 

@@ -44,15 +44,15 @@ def write_results(job: PredictJob, folder: Path) -> Totals:
     where = ["file_name", "frame", "seconds"] if isinstance(job.source, VideoFiles) else ["file_name"]
     lines = ([*map(own["image"].get, where), own["uncertainty"], len(own["rows"])] for own in least_sure_first())
     write_csv(folder / UNCERTAIN, [*where, "uncertainty", "detections"], lines)
-    if config.pictures and isinstance(job.source, VideoFiles):
+    if job.pictures and isinstance(job.source, VideoFiles):
         _write_videos(job, folder / PICTURES)
-    if config.to:
+    if job.prelabels:
         images = _files(job, least_sure_first()) if isinstance(job.source, ImageFiles) else _stills(job)
         splits = {"train": _with_progress(images, "pre-labels", len(order))}
         (folder / PRELABELS).mkdir()
         categories = Categories(spec.classes, spec.category_ids)
         apply_exif, scaling = config.data.exif == "apply", Scaling.of(config.data)
-        write_dataset(folder / PRELABELS, config.to, splits, categories, apply_exif, scaling, simplify=True)
+        write_dataset(folder / PRELABELS, job.prelabels, splits, categories, apply_exif, scaling, simplify=True)
     return Totals(detections, len(order), len(uncertainties))
 
 

@@ -30,10 +30,10 @@ class Selection(NamedTuple):
         return replace(self.dataset, splits=self.dataset.splits | {self.split: kept})
 
 
-def select_images(model: StoredModel, baseline: StoredModel | None) -> Selection:
-    dataset, name = _choose_split(model)
+def select_images(model: StoredModel, baseline: StoredModel | None, wanted: str) -> Selection:
+    dataset, name = _choose_split(model, wanted)
     split = dataset.splits[name]
-    if model.config.split == "train":
+    if wanted == "train":
         return Selection(dataset, name, np.ones(len(split), bool))
     left_out = _trained_images(model, dataset, name, "model")
     if baseline is not None:
@@ -47,11 +47,11 @@ def select_images(model: StoredModel, baseline: StoredModel | None) -> Selection
     return Selection(dataset, name, ~left_out)
 
 
-def _choose_split(model: StoredModel) -> tuple[Dataset, str]:
+def _choose_split(model: StoredModel, wanted: str) -> tuple[Dataset, str]:
     """The dataset of the model's run is divided as in training. Of another, a single set is taken whole."""
     if model.same_data and not model.locates_dataset:
         raise UserError("An export does not say where its dataset is. Add data.root=DIR.")
-    data, wanted = model.config.data, model.config.split
+    data = model.config.data
     dataset = load_dataset(data, with_validation=False, read_own=read_own_dataset)
     if wanted == "val" and "train" in dataset.splits and _needs_holdout(dataset, model.same_data):
         # Validation images that have a copy in training are found by the model's own fingerprints.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ class StoredModel:
     weights: dict[str, Tensor]
     fingerprint: dict[str, Any]
     same_data: bool  # the request leaves the dataset's location as it was in training
-    best_f1_threshold: float | None = None
+    threshold: float = _THRESHOLD_WITHOUT_VALIDATION  # the least score that is kept
     trained_on: Sequence[str] | None = ()  # fingerprints of its training images; None if the checkpoint has no record
     training_data: dict[str, Any] = field(default_factory=dict)  # the `data` section of its run
     locates_dataset: bool = True  # in an export, that section has no paths
@@ -36,11 +36,6 @@ class StoredModel:
     @property
     def classes(self) -> list[str]:
         return self.spec.classes
-
-    @property
-    def threshold(self) -> float:
-        choices = (self.config.threshold, self.best_f1_threshold, _THRESHOLD_WITHOUT_VALIDATION)
-        return next(choice for choice in choices if choice is not None)
 
     def build(self) -> Detector:
         return rebuild_detector(self.config, self.spec, self.weights).eval()
@@ -54,10 +49,10 @@ def checkpoint_path(given: str) -> Path:
     return folder / BEST if (folder / BEST).exists() else folder / LAST
 
 
-def open_model(request: Request, command: str) -> StoredModel:
-    if request.config.checkpoint:
-        return _open_checkpoint(request, command)
-    return _open_pretrained(request.config, command)
+def open_model(request: Request, command: str, checkpoint: str | None, threshold: float | None = None) -> StoredModel:
+    """Without a checkpoint, the pretrained model of the request. `threshold` replaces the run's best-F1 one."""
+    model = _open_checkpoint(request, command, checkpoint) if checkpoint else _open_pretrained(request.config, command)
+    return model if threshold is None else replace(model, threshold=threshold)
 
 
 def _open_pretrained(config: Config, command: str) -> StoredModel:
@@ -74,8 +69,8 @@ def _open_pretrained(config: Config, command: str) -> StoredModel:
     return StoredModel(config, spec, build_detector(config, spec).state_dict(), {}, same_data=False)
 
 
-def _open_checkpoint(request: Request, command: str) -> StoredModel:
-    checkpoint = read_checkpoint(checkpoint_path(str(request.config.checkpoint)))
+def _open_checkpoint(request: Request, command: str, location: str) -> StoredModel:
+    checkpoint = read_checkpoint(checkpoint_path(location))
     stored = checkpoint.config
     same_data = not {"data.root", "data.sources"} & set(request.typed_keys)
     same_data &= not any(re.match(r"data\.\w+\.dataset", key) for key in request.typed_keys)
@@ -84,7 +79,7 @@ def _open_checkpoint(request: Request, command: str) -> StoredModel:
         located = ("root", "sources", "format", "train", "val", "test", "repair", "ignore_problems", "class_field")
         stored = stored | {"data": stored["data"] | {key: asked[key] for key in located}}
     config = inherit(request, stored, checkpoint.typed_keys, command)
-    threshold = checkpoint.state.last_validation.get("val/best_f1_threshold")
+    threshold = checkpoint.state.last_validation.get("val/best_f1_threshold", _THRESHOLD_WITHOUT_VALIDATION)
     return StoredModel(
         config,
         checkpoint.spec,

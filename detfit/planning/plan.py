@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+import textwrap
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from detfit.config.auto import AUTO, with_values
@@ -13,6 +14,7 @@ from detfit.planning.rules import RULES, Choice
 from detfit.planning.sizes import preset_for
 from detfit.planning.statistics import Statistics
 from detfit.structures.geometry import PAD_MULTIPLE, Resize
+from detfit.tables import table
 
 _SMALLEST_DEFAULT_SIZE = 128
 _ANCHOR_KEYS = ("model.anchor_scale", "model.anchor_ratios")
@@ -27,8 +29,8 @@ class Plan(NamedTuple):
         return {key: value for choice in self.choices for key, value in choice.values.items()}
 
     def __str__(self) -> str:
-        lines = [f"  {why}: {' '.join(map(_as_override, values.items()))}" for values, why in self.choices]
-        return "\n".join(["The plan. Type any of these keys to change it:", *lines])
+        rows = [(_wrapped(map(_as_override, values.items()), 66), _wrapped([why], 48)) for values, why in self.choices]
+        return f"The plan. Type any of these keys to change it:\n{textwrap.indent(table(rows, 'left'), '  ')}"
 
 
 def make_plan(
@@ -84,3 +86,7 @@ def _default_size(default: Resize, dataset: Dataset) -> int:
 def _as_override(setting: tuple[str, Any]) -> str:
     key, value = setting
     return f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'), ensure_ascii=False)}"
+
+
+def _wrapped(words: Iterable[str], width: int) -> str:
+    return textwrap.fill(" ".join(words), width, break_long_words=False, break_on_hyphens=False)

@@ -11,7 +11,6 @@ import yaml
 from detfit.config.schema import Config
 from detfit.errors import UserError
 from detfit.messages import command_line
-from detfit.runs.checkpoints import CheckpointFolder, read_checkpoint
 from detfit.runs.identity import IDENTITY, Contents, Identity, require_empty_or_own
 from detfit.runs.lease import LEASE_PREFIX
 from detfit.runs.locks import locked
@@ -45,9 +44,12 @@ def run_in(folder: Path) -> Identity | None:
         return Identity.from_json((folder / IDENTITY).read_bytes())
     if not (folder / SYSTEM).exists() and any((folder / name).exists() for name in RECORDS):
         return None  # the user's own files, whatever lies beside them
-    for path in CheckpointFolder(folder).files():
-        with suppress(UserError):
-            return read_checkpoint(path).run
+    if (folder / "checkpoints").is_dir():
+        from detfit.runs.checkpoints import CheckpointFolder, read_checkpoint  # only now, since it imports torch
+
+        for path in CheckpointFolder(folder).files():
+            with suppress(UserError):
+                return read_checkpoint(path).run
     if (folder / OUTPUT_MARKER).exists() and (folder / SYSTEM).exists():
         return Identity.derived_from(str(folder))
     return None

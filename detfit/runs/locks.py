@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,15 +9,12 @@ from pathlib import Path
 
 import filelock
 
-from detfit.distributed import collectives
-from detfit.distributed.activity import Activity
 from detfit.errors import UserError
-from detfit.messages import listing, logger
+from detfit.messages import logger
 from detfit.storage import OUTPUT_MARKER, atomic_write, make_folder, remove_partial_files
 
 _LOCK, _HOLDER = f"{OUTPUT_MARKER}.lock", f"{OUTPUT_MARKER}.holder"
 _LOCK_WAIT_SECONDS = 2  # the processes of a killed job take a moment to go
-_FILE_SYSTEM_LAG_SECONDS = 5
 
 
 @contextmanager
@@ -29,7 +25,7 @@ def locked(folder: Path, key: str) -> Iterator[None]:
         try:
             held.enter_context(filelock.FileLock(folder / _LOCK, _LOCK_WAIT_SECONDS))
         except filelock.Timeout:
-            holder = _holder(folder).partition("\n")[0]
+            holder = lock_holder(folder).partition("\n")[0]
             raise UserError(f"{folder} is in use by another run ({holder}). Stop it, or use another {key}.") from None
         except (OSError, NotImplementedError) as error:
             logger.warning(f"{folder} cannot be locked ({error}). Take care that no second run writes to it.")
@@ -40,7 +36,7 @@ def locked(folder: Path, key: str) -> Iterator[None]:
             yield
         finally:
             with suppress(OSError):
-                if _holder(folder) == holder:  # else the folder has been replaced by another of its name
+                if lock_holder(folder) == holder:  # else the folder has been replaced by another of its name
                     (folder / _HOLDER).unlink()
 
 
@@ -52,22 +48,7 @@ def mark_as_output(folder: Path) -> None:
         remove_partial_files(place)
 
 
-def require_shared(folder: Path, activity: Activity) -> None:
-    """All ranks call this, once rank 0 has locked the folder."""
-    holder = collectives.broadcast(_holder(folder))
-    deadline = time.monotonic() + _FILE_SYSTEM_LAG_SECONDS
-    while _holder(folder) != holder and time.monotonic() < deadline:
-        activity.enter("set-up: looking for run_dir")
-        time.sleep(0.2)
-    sees = collectives.all_gather(_holder(folder) == holder)
-    if not all(sees):
-        raise UserError(
-            f"Rank {listing(rank for rank, seen in enumerate(sees) if not seen)} cannot see what rank 0 wrote to "
-            f"{folder}. Put run_dir on a file system that all nodes share."
-        )
-
-
-def _holder(folder: Path) -> str:
+def lock_holder(folder: Path) -> str:
     """Unique to each holder, so it also shows whether two nodes see the same folder."""
     with suppress(OSError):
         return (folder / _HOLDER).read_text()

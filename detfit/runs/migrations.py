@@ -18,9 +18,6 @@ _LATER_PROBLEMS = [
 ADDED_KEYS: dict[str, Any] = {
     "compile": False,
     "size_buckets": None,
-    "baseline": None,
-    "to": None,
-    "pictures": True,
     "size": "small",
     "tiles": {"size": None, "overlap": 0.25, "whole_image": 0.1},
     "data.balance": 0.0,
@@ -58,9 +55,15 @@ ADDED_KEYS: dict[str, Any] = {
 }
 """Each config key or section that is newer than format 1, with the value that keeps an older run's behaviour."""
 
+# Format 1 stored the keys of every command with a run.
+_REMOVED_KEYS = (
+    "checkpoint", "split", "annotations", "predictions", "baseline", "source", "threshold", "output", "to", "pictures",
+)  # fmt: skip
+
 
 def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
     """The schema says what is missing, so a key of one kind of model is added to that kind alone."""
+    stored = {key: value for key, value in stored.items() if key not in _REMOVED_KEYS}
     while added := {key: ADDED_KEYS[key] for key in missing_keys(stored) if key in ADDED_KEYS}:
         stored = nest(flatten(stored) | added)
     return stored

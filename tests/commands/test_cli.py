@@ -15,8 +15,7 @@ from PIL import Image
 import detfit
 from detfit import messages
 from detfit.cli import main
-from detfit.commands import check, train
-from detfit.config.commands import request_for
+from detfit.commands import COMMANDS, check, request_for, train
 from harness import TINY, checkpoint, run
 from tests.helpers import coco, tiny_model, truncate, write_coco
 
@@ -26,7 +25,7 @@ PROJECT = Path(__file__).parents[2]
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
-    [["--help"], ["train", "+experiment=coco_seg", "--cfg", "job"], ["train", "--cfg", "+experiment=coco_seg"]],
+    [["--help"], ["train", "+experiment=coco_seg", "--cfg", "job"], ["train", "--cfg"]],
 )
 def test_help_and_cfg_answer_without_importing_torch(arguments):
     done = subprocess.run(
@@ -34,6 +33,33 @@ def test_help_and_cfg_answer_without_importing_torch(arguments):
     )
     assert " torch\n" not in done.stderr and " yaml\n" in done.stderr
     assert "+experiment=" in done.stdout if arguments == ["--help"] else yaml.safe_load(done.stdout)["epochs"] == "auto"
+
+
+@pytest.mark.slow
+def test_convert_does_not_import_torch(shapes):
+    command = ["-m", "detfit", "convert", f"data.root={shapes}", "to=yolo", "output=out"]
+    done = subprocess.run([sys.executable, "-X", "importtime", *command], capture_output=True, text=True, check=True)
+    assert " torch\n" not in done.stderr and Path("out/data.yaml").exists()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_a_help_with_its_own_keys_and_examples_that_compose(name, capsys):
+    with pytest.raises(SystemExit):
+        main([name, "--help"])
+    shown, command = capsys.readouterr().out, COMMANDS[name]
+    others = {key for other in COMMANDS.values() for key in other.own_keys} - set(command.own_keys)
+    listed = re.findall(r"^  ([\w.]+)=", shown, re.M)
+    assert set(command.own_keys) <= set(listed) and not others & set(listed)
+    assert all(key.meaning for key in command.described_keys().values())
+    for example in command.examples:
+        assert f"detfit {name} {example}" in shown
+        request_for(name, [word for word in example.split() if "=" in word and "," not in word])
+
+
+def test_train_without_an_experiment_plans_as_coco_seg_does_and_a_resume_takes_nothing_from_that():
+    for settings in ([], ["model=detr"]):
+        bare, named = (request_for("train", [*chosen, *settings]) for chosen in ([], ["+experiment=coco_seg"]))
+        assert bare.plain() == named.plain() and "epochs" in bare.auto_keys and "experiment" not in bare.typed_keys
 
 
 @pytest.mark.parametrize(

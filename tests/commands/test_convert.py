@@ -10,7 +10,7 @@ from pycocotools.coco import COCO
 
 from detfit import DetfitError, UserError
 from detfit.commands import convert as convert_command
-from detfit.config.commands import request_for
+from detfit.commands import request_for
 from detfit.datasets.coco_json import truth_rows
 from detfit.datasets.masks import polygon_rle, rle_pixels
 from detfit.datasets.writers import copies

@@ -7,8 +7,8 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from pydantic import BaseModel
 
+from detfit.commands import request_for
 from detfit.config.checking import flatten
-from detfit.config.commands import request_for
 from detfit.config.compose import GROUPS, as_override, compose, group_options
 from detfit.config.fields import Kind
 from detfit.config.inherit import changes, inherit, typed_so_far

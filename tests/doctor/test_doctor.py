@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from detfit import cli
-from detfit.commands import doctor
-from detfit.config.commands import request_for
+from detfit.commands import doctor, request_for
 from detfit.distributed import collectives
 from detfit.doctor import checks, probes, trials
 from detfit.errors import DetfitError, UserError

@@ -8,8 +8,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from detfit.commands import evaluate
-from detfit.config.compose import compose
+from detfit.commands import evaluate, request_for
 from detfit.datasets.masks import rle_pixels
 from detfit.errors import UserError
 from detfit.evaluation.rows import detection_rows, mask_rle
@@ -26,7 +25,7 @@ engines = pytest.mark.parametrize("engine", ["hotcoco", "pycocotools"])
 
 
 def score_files(annotations, predictions, *overrides):
-    return evaluate.run(compose([f"annotations={annotations}", f"predictions={predictions}", *overrides]))
+    return evaluate.run(request_for("eval", [f"annotations={annotations}", f"predictions={predictions}", *overrides]))
 
 
 def score_records(folder, content, results, engine="hotcoco"):

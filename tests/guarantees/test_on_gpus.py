@@ -9,8 +9,8 @@ import pytest
 
 import harness
 from detfit.cli import main
-from detfit.commands import train
 from detfit.distributed.topology import Topology
+from detfit.jobs import train
 from harness import Command, checkpoint, differences, distance, fault, rows
 from tests.helpers import initial_weights
 

@@ -53,7 +53,8 @@ def test_every_key_that_may_be_auto_is_planned_and_printed_as_auto():
     assert "auto" not in [flatten(plan.config.plain())[key] for key in STAND_INS]
     typed = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in plan.values.items()]
     assert len(typed) > 20 and planned(made_up(), *typed).config == plan.config
-    assert len(str(plan).splitlines()) <= 12
+    assert len(plan.choices) <= 11 and len(str(plan).splitlines()) <= 24
+    assert max(map(len, str(plan).splitlines())) <= 120
 
 
 @pytest.mark.parametrize("size", ["small", "medium", "large"])
@@ -104,7 +105,7 @@ def test_the_fixed_recipe_is_that_of_the_first_release():
 
 def test_data_without_masks_trains_boxes_and_says_so():
     plan = planned(made_up(masks=False))
-    assert not plan.config.model.masks and "trains boxes only" in str(plan)
+    assert not plan.config.model.masks and "trains boxes only" in " ".join(str(plan).split())
     assert planned(made_up()).config.model.masks and not planned(made_up(), experiment="coco_det").config.model.masks
 
 

@@ -9,9 +9,8 @@ import safetensors
 import torch
 
 import detfit
-from detfit.commands import export
+from detfit.commands import export, request_for
 from detfit.config.checking import flatten, missing_keys, nest
-from detfit.config.commands import request_for
 from detfit.config.compose import compose
 from detfit.config.secrets import leaves
 from detfit.runs import migrations

@@ -1,25 +1,25 @@
 """`detfit train --multirun`: one run after another, each on all the ranks with a folder and a mirror of its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from detfit.commands import train
-from detfit.config.commands import request_for
-from detfit.config.compose import as_override, expand_sweep
+from detfit.config.compose import Request, as_override, expand_sweep
 from detfit.config.schema import Config
 from detfit.distributed.topology import find_topology
 from detfit.errors import DetfitError, OutageError, StoppedError, UserError
-from detfit.messages import logger, table
+from detfit.jobs import train
+from detfit.messages import logger
 from detfit.runs.folder import new_folder, run_in
 from detfit.runs.identity import Contents, require_empty_or_own
 from detfit.runs.mirror import Mirror
+from detfit.tables import table
 
 
-def run(overrides: Sequence[str], config_dir: str | None) -> None:
+def run(overrides: Sequence[str], request_for: Callable[[Sequence[str]], Request]) -> None:
     """Every trial's config is checked before the first starts. A trial that fails does not end the sweep."""
     trials = expand_sweep(overrides)
-    configs = [request_for("train", trial, config_dir).config for trial in trials]
+    configs = [request_for(trial).config for trial in trials]
     if any(find_topology(config.trainer).launcher for config in configs):
         raise UserError("--multirun starts its own ranks. Run it without torchrun or srun, with trainer.devices=N.")
     if any(config.resume not in (None, "auto") or (config.resume and not config.run_dir) for config in configs):
@@ -32,7 +32,7 @@ def run(overrides: Sequence[str], config_dir: str | None) -> None:
         varied = " ".join(override for override in trial if not all(override in other for other in trials))
         logger.info(f"Trial {number + 1} of {len(trials)}: {varied}")
         try:
-            request = request_for("train", trial + _own_places(config, folder, number), config_dir)
+            request = request_for(trial + _own_places(config, folder, number))
             best = train.run(request).best_score
             outcome = "-" if best is None else f"{config.monitor} {best:.4f}"
         except StoppedError:

@@ -1,0 +1,3 @@
+# @package _global_
+to: null            # coco, yolo or labelme
+output: null        # a new or empty folder

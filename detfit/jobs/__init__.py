@@ -1,0 +1,1 @@
+"""What each command does. Those with ranks go through `runner.run_job`."""
