@@ -20,10 +20,11 @@ class PooledOverBatch(Callback):
 
 
 def main() -> None:
-    pooled = (*WITH_FAULTS, "+callbacks.pooled._target_=compare_normalisation.PooledOverBatch")
+    pooled = ("+callbacks.pooled._target_=compare_normalisation.PooledOverBatch",)
     # With few mask regions an image, nearly every image fills its quota and the two hardly differ.
     recipe = [
-        "+experiment=coco_seg_fixed",
+        *WITH_FAULTS,  # also where the experiment is
+        "+experiment=narrow",
         "image_size=128",
         "epochs=8",
         "val.every_epochs=8",

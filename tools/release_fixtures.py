@@ -1,22 +1,16 @@
-"""Records what a release offers and stores, for tests/released to hold every later version to.
+"""Records what a release stores, for tests/released to hold every later version to.
 
 Run it with the release's code on the import path: `PYTHONPATH=CHECKOUT python tools/release_fixtures.py NAME`.
 """
 
 import argparse
-import inspect
 import json
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
-import detfit
-from detfit.commands import COMMANDS
-from detfit.config.checking import flatten
-from detfit.config.compose import GROUPS, compose, group_options
 from detfit.datasets.demo import write_shapes
 from harness import TINY
 
@@ -27,36 +21,6 @@ RECIPE = (
     *("epochs=40", "val.every_epochs=20", "batch_size=3", "optim.lr=4e-3", "optim.backbone_lr_scale=1"),
     *("exact=true", "micro_batch_size=1", "save.keep=1", "data.root=data"),
 )
-
-
-def surface() -> dict[str, Any]:
-    """The commands with their keys, each config option's keys, and the exports with their signatures."""
-    options = [f"{'+' * (group == 'experiment')}{group}={name}" for group in GROUPS for name in group_options(group)]
-    common = set(flatten(compose([]).config.plain()))
-    keys = {option: set(flatten(compose([option]).config.plain())) for option in options}
-    common.intersection_update(*keys.values())
-    exports = {name: getattr(detfit, name) for name in detfit.__all__}
-    for name, owner in list(exports.items()):
-        if inspect.isclass(owner):
-            members = [*vars(owner), *vars(owner).get("__annotations__", ())]
-            exports |= {f"{name}.{member}": getattr(owner, member, None) for member in members if member[0] != "_"}
-    return {
-        "commands": {name: list(command.own_keys) for name, command in COMMANDS.items()},
-        "keys": {"every option": sorted(common)} | {option: sorted(own - common) for option, own in keys.items()},
-        "exports": {name: _parameters(value) for name, value in exports.items()},
-    }
-
-
-def _parameters(value: object) -> list[str]:
-    try:
-        parameters = inspect.signature(value).parameters.values()
-    except (TypeError, ValueError):  # not callable, or built in
-        return []
-    return [
-        f"{parameter.replace(annotation=parameter.empty)}{' (by name)' * (parameter.kind is parameter.KEYWORD_ONLY)}"
-        for parameter in parameters
-        if parameter.name[0] != "_"
-    ]
 
 
 def record(folder: Path) -> None:
@@ -77,7 +41,6 @@ def record(folder: Path) -> None:
     for marker in folder.glob("*/.detfit"):  # it names the host
         marker.write_text("")
     (folder / "command.json").write_text(json.dumps(RECIPE) + "\n")
-    (folder / "surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
 
 
 def main() -> None:

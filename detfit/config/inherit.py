@@ -93,7 +93,7 @@ def changes(stored: dict[str, Any], config: Config, kind: Kind) -> list[Change]:
 
 
 def _was_chosen(group: str, option: str, typed_keys: Sequence[str]) -> bool:
-    """The first release stored that a group was typed, but not with which option."""
+    """The oldest checkpoints say that a group was typed, but not with which option."""
     options = [key.partition("=")[2] for key in typed_keys if key.startswith(f"{group}=")]
     return option != TYPED_OUT and group in typed_keys and options in ([], [option])
 

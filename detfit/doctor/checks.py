@@ -236,16 +236,18 @@ def _agreement(trials: Trials, run: Path, subject: str) -> Finding:
 def _timed_run(trials: Trials) -> tuple[str, int, dict[str, float]]:
     """What was trained, its batch size, and the worst of the ranks' measurements."""
     if trials.given.gpus:
-        model, backbone, size, images, warm_up, steps = "mask_rcnn", "resnet50", 800, 4, 15, 45
+        heads, backbone, size, images, warm_up, steps = [], "resnet50", 800, 4, 15, 45
     else:
-        model, backbone, size, images, warm_up, steps = "mask_rcnn_light", "resnet18", 160, 2, 1, 4
+        heads = ["model.fpn_channels=64", "model.box_layers=[256,256]", "model.mask_channels=48"]
+        heads += ["model.proposals=300", "model.rois_per_image=96", "model.mask_rois_per_image=12"]
+        backbone, size, images, warm_up, steps = "resnet18", 160, 2, 1, 4
     ranks, data = trials.given.ranks, trials.data(32, 1, repeats=1000)  # so that no epoch ends
     recipe = (
-        f"model={model}", f"backbone.name={backbone}", "backbone.pretrained=false", "backbone.freeze=0", "augment=flip",
+        *heads, f"backbone.name={backbone}", "backbone.pretrained=false", "backbone.freeze=0", "augment=flip",
         f"image_size={size}", f"batch_size={images * ranks}", f"stop_at_step={steps}", "logger=none", data,
         f"+callbacks.stopwatch={{_target_:detfit.doctor.probes.Stopwatch,warm_up_steps:{warm_up}}}",
     )  # fmt: skip
     run = trials.train("timed", trials.supervisor.forked(trials.given), *recipe)
     by_rank = json.loads((run / "stopwatch.json").read_text())
     worst = {key: max(own[key] for own in by_rank) for key in by_rank[0]}
-    return f"{model}, {backbone}, {size} px, ranks: {ranks}", images * ranks, worst
+    return f"mask_rcnn, {backbone}, {size} px, ranks: {ranks}", images * ranks, worst

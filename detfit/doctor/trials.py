@@ -15,7 +15,7 @@ from detfit.doctor.supervisor import Outcome, Supervisor, Trial
 from detfit.errors import DetfitError
 
 TINY = (
-    "+experiment=coco_seg_fixed",
+    "+experiment=doctor/tiny",
     "backbone.name=test_resnet",
     "backbone.pretrained=false",
     "backbone.freeze=0",

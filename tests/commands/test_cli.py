@@ -196,7 +196,7 @@ MASKED = {"segmentation": [[10, 20, 40, 20, 40, 60, 10, 60]]}
         ({"train": [MASKED], "val": [{"iscrowd": 1}]}, [], "Every object of the val split"),
         ({"train": [MASKED]}, [], "The val split has no objects"),
         ({"val": [MASKED], "test": [MASKED]}, [], "no training split"),
-        ({"train": [MASKED], "val": [{}]}, ["+experiment=coco_seg_fixed"], "the val split has only boxes"),
+        ({"train": [MASKED], "val": [{}]}, ["model.masks=true"], "the val split has only boxes"),
     ],
 )
 def test_check_and_train_give_one_verdict(tmp_path, capsys, splits, settings, complaint):

@@ -40,7 +40,7 @@ def test_the_mask_model_exports_and_the_docs_snippet_runs_it(trained, shapes):
     assert any(np.asarray(mask).any() for mask in masks)
 
 
-@pytest.mark.parametrize("option", ["faster_rcnn_light", "detr", "dfine"])
+@pytest.mark.parametrize("option", ["faster_rcnn", "detr", "dfine"])
 def test_other_models_export_or_are_refused(tiny, shapes, tmp_path, option):
     command = (*tiny, f"model={option}", "model.refine_boxes=true", "model.score_threshold=0.02")
     if option in tiny_hub.BUILDERS:

@@ -59,7 +59,7 @@ def test_defaults_live_in_the_yaml_alone():
         ("trainer.precision=8", "'bf16-mixed'"),
         ("augment.scale=[2,1]", "swap its two values"),
         ("model=yolo", "no model called 'yolo'. Choose from"),
-        ("+experiment=nope", "coco_det, coco_det_fixed, coco_seg"),
+        ("+experiment=nope", "coco_det, coco_seg, coco_seg_r50"),
         ("experiment=coco_seg", "Write +experiment=coco_seg"),
         ("~epochs", "epochs is missing"),
         ("~model", "model"),
@@ -111,10 +111,10 @@ def test_composing_inside_another_hydra_app_leaves_that_as_it_was(tmp_path, monk
 def test_a_users_config_is_found_but_may_not_hide_behind_a_built_in_one(tmp_path):
     write_text(
         tmp_path / "my configs/experiment/mine.yaml",
-        "# @package _global_\ndefaults: [coco_seg_fixed, _self_]\nepochs: 7\n",
+        "# @package _global_\ndefaults: [coco_seg_r50, _self_]\nepochs: 7\n",
     )
     config = compose(["+experiment=mine"], "my configs").config
-    assert (config.epochs, config.batch_size) == (7, 4)
+    assert (config.epochs, config.batch_size) == (7, 8)
     write_text(tmp_path / "my configs/optim/sgd.yaml", "lr: 1\n")
     with pytest.raises(UserError, match="has the name of a built-in config"):
         compose([], "my configs")
@@ -146,7 +146,7 @@ def test_a_resume_inherits_all_but_the_placement():
     ("first", "second", "changed"),
     [
         (["+experiment=coco_seg", "epochs=30", "optim=sgd"], ["+experiment=coco_seg"], []),
-        (["+experiment=coco_det_fixed"], ["+experiment=coco_seg_fixed"], ["model.masks: False -> True"]),
+        (["model=faster_rcnn"], ["model=mask_rcnn"], ["model.masks: False -> True"]),
         (["+experiment=coco_seg"], ["+experiment=coco_det"], ["model.masks: True -> False"]),
         (["epochs=30", "image_size=96"], ["epochs=auto", "image_size=auto"], []),
         (["seed=1"], ["seed=0"], ["seed: 1 -> 0"]),
@@ -172,7 +172,7 @@ def test_a_stored_target_needs_trust_however_deep_and_its_folder_stays_off_the_p
 
 @pytest.mark.parametrize("remembers_options", [True, False])
 def test_a_repeated_command_keeps_the_recipe_when_the_defaults_have_changed(messages, remembers_options):
-    request = compose(["+experiment=coco_seg_fixed", "optim=sgd", "seed=1"])
+    request = compose(["+experiment=coco_seg_r50", "optim=sgd", "seed=1"])
     stored = compose(["model=detr", "epochs=99", "image_size=64", "seed=1", "optim.lr=0.5"]).config.plain()
     typed = typed_so_far(request, []) if remembers_options else request.typed_keys
     assert changes(stored, inherit(request, stored, typed, "train"), Kind.RECIPE) == []

@@ -19,7 +19,7 @@ from tests.user_code.plugins import Branching
 RCNN = [*TINY, "model.score_threshold=0"]
 MODELS = {
     "mask_rcnn": RCNN,
-    "faster_rcnn": [*RCNN, "model=faster_rcnn_light"],
+    "faster_rcnn": [*RCNN, "model=faster_rcnn"],
     "mask_rcnn_on_vit": [*RCNN, "backbone.name=test_vit"],
     **{option: [f"model={option}", "logger=none", "trainer.precision=32-true"] for option in tiny_hub.BUILDERS},
 }

@@ -72,7 +72,7 @@ def test_the_kind_of_accelerator_picks_the_size_and_the_number_of_devices_change
     assert planned(made_up(), "trainer.devices=8", on_gpu=True).values == on_gpu.values
     assert planned(made_up(), "size=medium").config == on_gpu.config
     with pytest.raises(UserError, match="size has no effect"):
-        planned(made_up(), "size=large", experiment="coco_seg_quick")
+        planned(made_up(), "size=large", experiment="coco_seg_r50")
 
 
 def test_objects_that_fill_the_picture_get_small_whole_images_and_the_last_stage():
@@ -87,7 +87,7 @@ def test_anchors_follow_the_shapes_and_regions_the_crowd():
     assert crowded.rois_per_image > usual.rois_per_image and crowded.mask_rois_per_image > usual.mask_rois_per_image
 
 
-@pytest.mark.parametrize("experiment", ["coco_seg", "coco_seg_quick"])
+@pytest.mark.parametrize("experiment", ["coco_seg", "coco_seg_r50"])
 def test_tiles_come_where_scaling_would_erase_the_objects(experiment):
     def config(objects, *overrides):
         return planned(made_up(side=4000, objects=objects), *overrides, experiment=experiment).config
@@ -96,11 +96,6 @@ def test_tiles_come_where_scaling_would_erase_the_objects(experiment):
     assert 30 * tiled.image_size / tiled.tiles.size >= 24
     assert config((300, 600)).tiles.size is None and config((30, 60), "tiles.size=null").tiles.size is None
     assert planned(made_up(), "image_size=64", experiment=experiment).config.tiles.size is None
-
-
-def test_the_fixed_recipe_is_that_of_the_first_release():
-    config = planned(made_up(side=4000, objects=(30, 60)), experiment="coco_seg_fixed").config
-    assert (config.tiles.size, config.image_size, config.epochs, config.optim.name) == (None, 512, 12, "adamw")
 
 
 def test_data_without_masks_trains_boxes_and_says_so():

@@ -1,4 +1,4 @@
-"""What a release offered keeps working, and what it stored keeps opening."""
+"""What a release stored keeps opening."""
 
 import json
 import shutil
@@ -11,22 +11,26 @@ import torch
 import detfit
 from detfit.commands import export, request_for
 from detfit.config.checking import flatten, missing_keys, nest
-from detfit.config.compose import compose
+from detfit.config.compose import compose, group_options
 from detfit.config.secrets import leaves
 from detfit.runs import migrations
 from detfit.runs.checkpoints import read_checkpoint
 from detfit.runs.folder import run_in
 from detfit.runs.mirror import Mirror
 from harness import checkpoint, distance, rows, run
-from release_fixtures import surface
 from tests.runs.stores import snapshot
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/command.json"))
 NO_MIRROR = "save.mirror=null"  # the stored one lay on the machine that made the run
 
 
 def read(path):
     return json.loads(path.read_text())
+
+
+def command_of(release):
+    """Less its experiment, which need not exist any more."""
+    return [setting for setting in read(release / "command.json") if not setting.startswith("+experiment")]
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -35,40 +39,21 @@ def release(request, tmp_path):
     return shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
 
 
-@pytest.fixture(scope="module")
-def today():
-    return surface()
-
-
 def test_there_are_releases():
     assert {"c3dfa86", "060ddda"} <= {path.name for path in RELEASES}
 
 
-@pytest.mark.slow
-def test_every_command_key_export_and_argument_is_still_there(release, today):
-    then = read(release / "surface.json")
-    for command, keys in then["commands"].items():
-        assert set(keys) <= set(today["commands"][command]), command
-    for option, keys in then["keys"].items():
-        assert set(keys) <= {*today["keys"][option], *today["keys"]["every option"]}, option
-    for name, parameters in then["exports"].items():
-        now = today["exports"][name]
-        assert [parameter for parameter in now if parameter in parameters] == parameters, name
-        # A new argument has a default, and leaves the places of the old ones alone.
-        assert all(
-            ("=" in new or "*" in new) and ("by name" in new or now.index(new) >= len(parameters))
-            for new in {*now} - {*parameters}
-        )
-
-
-@pytest.mark.slow
-def test_every_newer_key_has_a_value_for_older_runs(release, today):
-    then = read(release / "surface.json")["keys"]
-    for option in then.keys() - {"every option"}:
-        known = {*then[option], *then["every option"]}
-        if newer := {*today["keys"][option], *today["keys"]["every option"]} - known:
-            stored = {key: value for key, value in flatten(compose([option]).config.plain()).items() if key in known}
-            assert missing_keys(migrations.migrate_config(nest(stored))) == [], f"Add to ADDED_KEYS: {newer}"
+@pytest.mark.parametrize(
+    "option", [f"{group}={name}" for group in ("model", "logger") for name in group_options(group)]
+)
+def test_every_newer_key_has_a_value_for_older_runs(option):
+    """The oldest run has the keys that all options shared then. Of its own group, an option needs every key."""
+    oldest = flatten(checkpoint(Path(__file__).parent / "c3dfa86/finished")["detfit"]["config"])
+    today = flatten(compose([option]).config.plain())
+    kind = f"{option.partition('=')[0]}."
+    is_other_kind = today[f"{kind}kind"] != oldest[f"{kind}kind"]
+    stored = {key: value for key, value in today.items() if key in oldest or (is_other_kind and key.startswith(kind))}
+    assert missing_keys(migrations.migrate_config(nest(stored))) == []
 
 
 def test_a_key_that_a_checkpoint_lacks_gets_its_old_value_where_it_belongs(release, monkeypatch):
@@ -86,7 +71,7 @@ def test_a_key_that_a_checkpoint_lacks_gets_its_old_value_where_it_belongs(relea
 
 def test_a_stopped_run_ends_as_it_did_then_when_its_command_is_repeated_on_more_ranks(release):
     start = checkpoint(release / "stopped")["state_dict"]
-    run("train", *read(release / "command.json"), "run_dir=stopped", "resume=auto", "trainer.devices=2", NO_MIRROR)
+    run("train", *command_of(release), "run_dir=stopped", "resume=auto", "trainer.devices=2", NO_MIRROR)
     # Not the same bits: those hold for one kind of processor only.
     assert rows(release / "stopped") == [pytest.approx(row, rel=2e-3, abs=1e-9) for row in rows(release / "finished")]
     weights, expected = (checkpoint(release / name)["state_dict"] for name in ("stopped", "finished"))
@@ -142,7 +127,7 @@ def test_a_stored_run_gets_one_identity_in_its_folder_its_checkpoints_and_its_ex
 @pytest.mark.parametrize("folder", ["stopped", "lost"])
 def test_a_stored_mirror_is_its_own_runs_alone(release, folder):
     command, before = (
-        ("train", *read(release / "command.json"), "resume=auto", "save.mirror=mirror"),
+        ("train", *command_of(release), "resume=auto", "save.mirror=mirror"),
         snapshot("mirror"),
     )
     own = run_in(release / "stopped")

@@ -42,7 +42,7 @@ def _compared(what: str, options: Options, measure, small: int, large: int, unit
 
 
 def _pass(objects: int) -> Figures:
-    config = compose(["+experiment=coco_seg_fixed", "backbone.pretrained=false"]).config
+    config = compose(["+experiment=narrow", "backbone.pretrained=false"], Path(__file__).parents[1]).config
     spec = ModelSpec(["thing"], [1], max(100, objects))
     model = build_detector(config, spec).train()
     batch = synthetic_batch([objects], resize_for(config, spec, model.pad_multiple), 1, masks=True)

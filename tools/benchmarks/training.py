@@ -22,14 +22,9 @@ TOOLS = Path(__file__).parents[1]
 TIMED_STEPS = 6
 NO_LEARNING = 1e-12
 SHORT_RUN_EPOCHS = (10, 15, 20, 30)
-SHORT_RUN = "+experiment=coco_seg_quick"
-BEST_RECIPE = "+experiment=coco_seg_thorough"
 CPU_RANKS = "trainer.devices=2"  # two ranks of one thread use two cores better than one rank of two
 STOCK_NETWORK = (
-    "model=mask_rcnn",
-    "model.proposals=2000",
-    "augment=flip",
-    "optim=sgd",
+    "+experiment=stock_network",
     f"optim.lr={NO_LEARNING}",
     "val.every_epochs=1000",
     f"image_size={stock.IMAGE_SIZE}",
@@ -56,7 +51,7 @@ def throughput(options: Options) -> Iterator[str]:
 
 def ranks(options: Options) -> Iterator[str]:
     """Two ranks against one, with a thread each and no workers; and the cost of the guards and of exact."""
-    settings = ["+experiment=coco_seg_fixed", f"image_size={stock.IMAGE_SIZE}", "batch_size=8", "data.workers=0"]
+    settings = ["+experiment=narrow", f"image_size={stock.IMAGE_SIZE}", "batch_size=8", "data.workers=0"]
     settings += ["trainer.precision=32-true", "val.every_epochs=1000", f"stop_at_step={WARM_UP_STEPS + TIMED_STEPS}"]
     train = partial(_detfit, options, *settings, OMP_NUM_THREADS="1")
 
@@ -80,7 +75,7 @@ def ranks(options: Options) -> Iterator[str]:
 
 def mirroring(options: Options) -> Iterator[str]:
     """What save.mirror adds to a short run that saves every ten epochs, the last upload included."""
-    train = partial(_detfit, options, SHORT_RUN, "epochs=30", "val.every_epochs=10")
+    train = partial(_detfit, options, "epochs=30", "val.every_epochs=10")
 
     def mirrored() -> Figures:
         return train(f"save.mirror='{options.mirror or options.scratch}/{uuid.uuid4().hex}'")
@@ -94,7 +89,7 @@ def time_to_ap(options: Options) -> Iterator[str]:
     goal, stock_seconds = options.stock or itemgetter("ap", "training_seconds")(_stock(options, steps=-1))
     yield f"stock: mask AP {goal:.3f} in {stock_seconds:.0f} s" + ", as given" * bool(options.stock)
     for epochs in SHORT_RUN_EPOCHS:
-        runs = _seeds(options, SHORT_RUN, f"epochs={epochs}")
+        runs = _seeds(options, f"epochs={epochs}")
         ap, seconds = (statistics.median(run[key] for run in runs) for key in ("ap", "training_seconds"))
         yield f"detfit, {epochs} epochs: mask AP {ap:.3f} ({_listed(runs, 'ap', '.3f')}) in {seconds:.0f} s"
         if ap >= goal:
@@ -104,8 +99,8 @@ def time_to_ap(options: Options) -> Iterator[str]:
 
 
 def best_ap(options: Options) -> Iterator[str]:
-    """Final mask AP of the best recipe that ends within ten minutes on two cores, over seeds."""
-    runs = _seeds(options, BEST_RECIPE, *[CPU_RANKS] * (options.accelerator == "cpu"))
+    """Final mask AP of the planned recipe, which is to end within ten minutes on two cores, over seeds."""
+    runs = _seeds(options, *[CPU_RANKS] * (options.accelerator == "cpu"))
     yield f"mask AP {_listed(runs, 'ap', '.3f')}: mean {at_least(statistics.mean(run['ap'] for run in runs), 0.6)}"
     longest = max(run["wall_seconds"] for run in runs)
     yield f"seconds for the whole command {_listed(runs, 'wall_seconds', '.0f')}: longest {at_most(longest, 600)}"
@@ -143,7 +138,9 @@ def _detfit(options: Options, *settings: str, **environment: str) -> Figures:
     placement = [f"trainer.accelerator={options.accelerator}", f"trainer.devices={options.devices}"]
     stopwatch = f"+callbacks.stopwatch={{_target_:benchmarks.stopwatch.Stopwatch,path:'{timings}'}}"
     paths = [f"data.root='{options.data}'", f"run_dir='{folder / 'run'}'"]
-    return _run(["detfit", "train", *placement, *paths, stopwatch, *settings], timings, **environment)
+    return _run(
+        ["detfit", "train", f"--config-dir={TOOLS}", *placement, *paths, stopwatch, *settings], timings, **environment
+    )
 
 
 def _run(arguments: list[object], timings: Path, **environment: str) -> Figures:

@@ -1,6 +1,6 @@
-# Narrow heads that start from nothing take a higher rate.
+# @package optim
 defaults:
-  - adamw
+  - /optim/adamw@_here_
   - _self_
 
 lr: 2.0e-3

@@ -1,5 +1,0 @@
-defaults:
-  - mask_rcnn_light
-  - _self_
-
-masks: false
