@@ -1,9 +1,8 @@
 """Keeping DDP's all-reduce whole and true, whichever parameters a step uses, freezes or unfreezes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
@@ -12,32 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from detfit.distributed import collectives
+from detfit.distributed.gradients import touch
 from detfit.messages import listing
-
-
-def touch(parameters: Sequence[nn.Parameter]) -> Tensor:
-    """Zero, as a function of all `parameters`, also frozen ones.
-
-    DDP waits until a backward pass has visited each parameter. This visits them and adds nothing, so a branch that a
-    batch did not use takes part in the all-reduce with zeros, and `find_unused_parameters` can stay off.
-    """
-    frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
-    with torch.enable_grad():
-        zero = _Touch.apply(*parameters)
-    for parameter in frozen:
-        parameter.requires_grad_(False)
-    return zero
-
-
-class _Touch(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
-        ctx.count = len(parameters)
-        return parameters[0].new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count
 
 
 def managed_parameters(ddp: DistributedDataParallel) -> dict[str, nn.Parameter]:

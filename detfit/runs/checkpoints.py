@@ -5,7 +5,7 @@ import zipfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from detfit.config.compose import option_name
 from detfit.config.schema import Config
 from detfit.datasets.intake import recall_training_images
 from detfit.errors import UserError, first_line
-from detfit.lightning.saving import AtomicCheckpointIO
 from detfit.loading.step_plan import Timeline
 from detfit.messages import listing, logger
 from detfit.models.build import ModelSpec
@@ -213,16 +212,3 @@ class CheckpointFolder:
     @staticmethod
     def _is_behind(path: Path, step: int) -> bool:
         return path.stem.startswith("step-") and int(path.stem[5:]) < step
-
-
-class WeightsOnlyCheckpointIO(AtomicCheckpointIO):
-    """Writes no checkpoint that could run code."""
-
-    def write(self, checkpoint: dict[str, Any], file: BinaryIO) -> None:
-        super().write(checkpoint, file)
-        file.flush()
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
-            raise UserError(
-                f"A callback or the model put {listing(unsafe)} into the checkpoint, which could then not be opened "
-                "safely. Make its state_dict return only tensors and plain Python values."
-            )

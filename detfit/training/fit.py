@@ -11,7 +11,6 @@ from detfit.distributed.memory import MemoryMonitor
 from detfit.distributed.rank import RankContext
 from detfit.distributed.retry import RetryPolicy
 from detfit.inference.validation import Validation
-from detfit.lightning.private import seek, signals_left_alone, validation_on_request_only
 from detfit.loading.batches import RankBatch, TrainingBatches
 from detfit.loading.flip_pairs import flipped_labels
 from detfit.loading.step_plan import Sharding, StepPlan, repeats_for
@@ -32,6 +31,7 @@ from detfit.training.guards.memory import MemoryUseGuard
 from detfit.training.guards.out_of_memory import OutOfMemoryGuard
 from detfit.training.guards.steps import DriftGuard, NonFiniteGuard, UnreadableGuard
 from detfit.training.module import DetectionModule
+from detfit.training.private import seek, signals_left_alone, validation_on_request_only
 from detfit.training.setup.job import Job
 from detfit.training.setup.probe import probe
 from detfit.training.strategy import ConnectedDDP

@@ -13,7 +13,7 @@ from detfit.distributed import collectives
 from detfit.distributed.rank import RankContext
 from detfit.models.pretrained import read_tensor_file
 from detfit.plugins.counting import CountingMixin
-from detfit.runs.checkpoints import WeightsOnlyCheckpointIO
+from detfit.training.checkpoint_io import WeightsOnlyCheckpointIO
 from detfit.training.tracking.disk import RunDisk
 
 

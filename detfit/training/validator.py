@@ -6,7 +6,7 @@ from lightning.pytorch import Callback, Trainer
 
 from detfit.distributed import metrics
 from detfit.inference.validation import Validation, ValidationResult
-from detfit.lightning.private import run_validation_loop
+from detfit.training.private import run_validation_loop
 from detfit.training.tracking.recorder import show_to_callbacks
 
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import Topology
 from detfit.lightning import SafeDDP
-from detfit.lightning.private import run_validation_loop, seek, signals_left_alone, validation_on_request_only
+from detfit.training.private import run_validation_loop, seek, signals_left_alone, validation_on_request_only
 from detfit.training.strategy import ConnectedDDP
 
 

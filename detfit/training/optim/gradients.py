@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from detfit.distributed import collectives
-from detfit.plugins.gradients import touch
+from detfit.distributed.gradients import touch
 from detfit.runs.state import RunState
 
 ForwardPass = Callable[[], Tensor]
