@@ -6,16 +6,16 @@ defaults:
   - logger: tensorboard
   - model: mask_rcnn    # last, so that a model can choose the backbone and the optimiser that suit it
 
-seed: 0
+seed: 0                 # for the weights, the order of the images and their augmentation
 size: auto              # small, medium or large: what the keys that are auto aim at; auto: medium on GPUs, else small
 epochs: 24              # passes over the training images
 batch_size: 16          # images in a step, over all ranks together
 micro_batch_size: auto  # most images in one forward pass; auto: 4, and fewer while memory is short
 loss_group_size: null   # images that always share a pass, for models whose loss or random draws pool over images
-image_size: null        # null: the model's default
+image_size: null        # the side that model.resize scales to; null: the model's default, or less for small images
 exact: false            # the same bits on any number of ranks
 batch_norm: frozen      # live: BatchNorm uses and updates batch statistics, so the result depends on the rank count
-gradient_checkpointing: false
+gradient_checkpointing: false   # less memory for more time
 compile: false          # torch.compile for the network's layers
 size_buckets: auto      # pad steps to this many sizes; null: each to its own; auto: 6 with compile, else null
 
@@ -27,10 +27,9 @@ tiles:
 data:
   root: null            # the dataset's folder or zip file; null: the built-in demo set
   format: null          # null: recognised from the folder; docs/data.md lists the formats
-  # Explicit paths, relative to the root, override what is recognised. dataset: your own, as {_target_: ...}
-  train: {annotations: null, images: null, dataset: null}
-  val: {annotations: null, images: null, dataset: null}
-  test: {annotations: null, images: null, dataset: null}
+  train: {annotations: null, images: null, dataset: null}   # paths relative to the root, or your own dataset
+  val: {annotations: null, images: null, dataset: null}   # as data.train
+  test: {annotations: null, images: null, dataset: null}   # as data.train
   sources: []           # several datasets in place of root: [{root: A}, {root: B, weight: 2}]
   classes: null         # train on these class names only
   balance: 0            # draw images more often whose class is in under this share of the commonest one's images
@@ -41,8 +40,8 @@ data:
   repair: []            # kinds of refused problem to repair; each refusal gives the value to type
   ignore_problems: []   # kinds of problem to neither refuse nor repair
   class_field: null     # the VIA attribute or CSV column that has the class; null: by its name
-  crowd_as_objects: false
-  exif: apply           # apply or ignore, where the declared size does not settle it
+  crowd_as_objects: false   # take regions with iscrowd=1 for ordinary objects
+  exif: apply           # apply or ignore EXIF rotation, where the declared size does not settle it
   bands: auto           # up to three bands or pages, from 0; auto: the first, where images have more; null: as a viewer
   pixel_range: auto     # [black, white] for images that are not 8-bit; auto: from the training images; null: 0 to 65535
   max_unreadable: 20    # missing or damaged images that may be skipped
@@ -50,9 +49,9 @@ data:
 
 # What every option of these groups has, your own included.
 model:
-  masks: false
+  masks: false          # predict masks as well as boxes
   resize: longest       # the side that image_size applies to: longest, shortest or stretch
-  default_size: 512
+  default_size: 512     # the image size where image_size is null
 backbone:
   freeze: 0             # the first N stages (with the stem), the last -N, all, name patterns, or a list of these
   unfreeze_at: null     # train the frozen part too once this many epochs are done
@@ -68,45 +67,44 @@ optim:
   milestones: [0.67, 0.89]   # the shares of the run after which schedule=step divides the rate by ten
 
 ema:
-  decay: 0.998          # null: validate the raw weights
+  decay: 0.998          # of the weight average that is validated; null: validate the raw weights
 
 val:
-  every_epochs: 1
+  every_epochs: 1       # epochs between validations; the last epoch is always validated
   every_steps: null     # in place of every_epochs
   loss: false           # also log val/loss, which costs a second forward pass
   metrics: {}           # name: {_target_: a function of (predictions, truth), or a torchmetrics class}
-  monitor: null         # null: val/segm_ap where there are masks, else val/bbox_ap
-  mode: auto            # max or min; auto: min for a loss
+  monitor: null         # the name in metrics.jsonl that picks best.ckpt; null: val/segm_ap with masks, else val/bbox_ap
+  mode: auto            # max or min; auto: a torchmetrics class's higher_is_better, else min for a loss only
   patience: null        # stop after this many validations without a new best
   engine: hotcoco       # or pycocotools
 
 trainer:
   accelerator: auto     # auto, cpu or cuda
   devices: auto         # ranks on each node, or a list of GPUs; auto: the launcher's count, every GPU, or one CPU rank
-  num_nodes: auto
-  precision: auto       # 32-true, bf16-mixed or 16-mixed; auto: bf16 where the hardware has it, else float32
-  # As in Lightning. A batch is batch_size images, on any number of ranks.
-  fast_dev_run: false
-  limit_train_batches: null
-  limit_val_batches: null
-  overfit_batches: 0
+  num_nodes: auto       # auto: the launcher's count
+  precision: auto       # 32-true, bf16-mixed or 16-mixed; auto: bf16 where the hardware has it, but not under exact
+  fast_dev_run: false   # true or N: that many steps and validation batches, in a new folder and without a logger
+  limit_train_batches: null   # a count or a share of the batches, each of batch_size images
+  limit_val_batches: null   # likewise; 0: never validate
+  overfit_batches: 0    # train and validate on the same few training batches
   max_time: null        # DD:HH:MM:SS for this start, which then saves and can be resumed
-  profiler: null        # simple, advanced, pytorch, or {_target_: ...}
-  detect_anomaly: false
+  profiler: null        # simple, advanced, pytorch, or {_target_: ...}; writes fit-profile*.txt to the run folder
+  detect_anomaly: false   # autograd's anomaly detection
 
 save:
-  every_steps: null     # besides after each validation
-  every_minutes: 10
-  keep: 2
+  every_steps: null     # steps between checkpoints, besides those around each validation
+  every_minutes: 10     # minutes between checkpoints
+  keep: 2               # how many of the last checkpoints stay
   mirror: null          # a URL or a folder that gets a copy of the run: s3://bucket/run
 
 guards:
-  restarts: 3                # after a rank or a worker has died or hung, or the memory guard has stopped the run
-  hang_seconds: 600
+  restarts: 3                # most restarts after a dead or hung rank or worker, or a stop by the memory guard
+  hang_seconds: 600          # without progress, before the rank that is behind is named and the job ends
   outage_seconds: 300        # to wait for a disk that is away or full, and at the end for the mirror
-  checksum_every_steps: 500
-  max_nonfinite_steps: 5     # in a row
-  memory_every_seconds: 10
+  checksum_every_steps: 500  # how often the ranks' weights are compared, besides at the end
+  max_nonfinite_steps: 5     # in a row, before the run stops; fp16 overflows do not count
+  memory_every_seconds: 10   # how often memory is measured in full and logged
   memory_fraction: 0.95      # save and stop when this share of the limit is in use
   memory_limit_mb: null      # for one node's ranks and workers, besides the machine's and the cgroup's limits
 

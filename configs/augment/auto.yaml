@@ -1,3 +1,4 @@
+# standard, with the flips, scales and windows left to the plan.
 defaults:
   - standard
   - _self_

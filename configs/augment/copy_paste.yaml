@@ -1,3 +1,4 @@
+# large_scale, and objects pasted from other images.
 defaults:
   - large_scale
   - _self_

@@ -1,3 +1,4 @@
+# Horizontal flips only.
 defaults:
   - none
   - _self_

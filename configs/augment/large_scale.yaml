@@ -1,3 +1,4 @@
+# Flips, colour jitter, and a wide range of scales.
 defaults:
   - none
   - _self_

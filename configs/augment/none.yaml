@@ -1,3 +1,4 @@
+# No augmentation.
 flip: 0.0               # probability of a horizontal flip
 flip_pairs: auto        # classes that a flip turns into each other: [[left_hand, right_hand]]; auto: by their names
 scale: [1.0, 1.0]       # times image_size, drawn once for each step

@@ -1,3 +1,4 @@
+# Flips, and scale and colour jitter.
 defaults:
   - none
   - _self_

@@ -1,3 +1,4 @@
+# The plan chooses the network and what is frozen.
 defaults:
   - timm
   - _self_

@@ -1,3 +1,4 @@
+# DINOv2-S, frozen.
 defaults:
   - timm
   - _self_

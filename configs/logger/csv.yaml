@@ -1,1 +1,2 @@
+# metrics.csv in the run folder, rewritten with each checkpoint.
 kind: csv

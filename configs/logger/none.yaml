@@ -1,1 +1,2 @@
+# Only metrics.jsonl, which is always written.
 kind: none

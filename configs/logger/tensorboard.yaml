@@ -1,1 +1,2 @@
+# tensorboard/ in the run folder.
 kind: tensorboard

@@ -1,4 +1,5 @@
+# Weights & Biases; needs the extra `wandb`.
 kind: wandb
-project: detfit
-entity: null
-offline: false
+project: detfit         # W&B's project
+entity: null            # its team or user
+offline: false          # keep the run local

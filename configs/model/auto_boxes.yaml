@@ -1,3 +1,4 @@
+# auto without the masks.
 defaults:
   - auto
   - _self_

@@ -1,4 +1,5 @@
 # @package _global_
+# DETR, from COCO weights; needs the extra `transformers`.
 defaults:
   - _self_
   - override /backbone: builtin
@@ -10,5 +11,5 @@ model:
   name: facebook/detr-resnet-50   # on the hub, or a folder that save_pretrained wrote
   resize: null                    # null: as the model's own processor does it
   default_size: null
-  auxiliary_loss: true
+  auxiliary_loss: true  # also train on each decoder layer's output; changes no prediction
   score_threshold: 0.0

@@ -1,3 +1,4 @@
+# D-FINE, from COCO weights; needs the extra `transformers`.
 defaults:
   - detr
   - _self_

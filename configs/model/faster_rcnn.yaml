@@ -1,3 +1,4 @@
+# mask_rcnn without the masks.
 defaults:
   - mask_rcnn
   - _self_

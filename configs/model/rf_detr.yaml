@@ -1,3 +1,4 @@
+# RF-DETR, from COCO weights; needs the extra `transformers`.
 defaults:
   - detr
   - _self_

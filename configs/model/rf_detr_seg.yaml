@@ -1,3 +1,4 @@
+# RF-DETR with masks, from COCO weights; needs the extra `transformers`.
 defaults:
   - detr
   - _self_

@@ -8,7 +8,7 @@ defaults:
 loss_group_size: 2
 model:
   kind: torchvision
-  name: fcos_resnet50_fpn
+  name: fcos_resnet50_fpn   # any of its Faster and Mask R-CNN, RetinaNet, FCOS and SSD models
   pretrained: true      # torchvision's COCO weights
   weights: null         # a file in their place: the detector's, or a ResNet classifier's for its backbone
   masks: null           # null: if the model has a mask head

@@ -1,3 +1,4 @@
+# The plan chooses the optimiser and its rates.
 defaults:
   - muon
   - _self_

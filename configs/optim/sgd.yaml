@@ -1,3 +1,4 @@
+# SGD with momentum.
 defaults:
   - adamw
   - _self_
