@@ -3,6 +3,8 @@
 import ast
 import inspect
 import json
+import subprocess
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
@@ -35,7 +37,13 @@ def page() -> str:
         "docstrings.",
         "[Commands](#commands), [config groups](#config-groups), [keys](#keys), [Python API](#python-api).",
     ]
-    return "\n\n".join([*head, *_commands(), *_groups(), *_keys(), *_api()]) + "\n"
+    return _formatted("\n\n".join([*head, *_commands(), *_groups(), *_keys(), *_api()]) + "\n")
+
+
+def _formatted(text: str) -> str:
+    """ruff wraps the long signatures, as `make lint` expects of code in Markdown too."""
+    command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(PAGE)]
+    return subprocess.run(command, input=text, stdout=subprocess.PIPE, encoding="utf-8", check=True, cwd=ROOT).stdout
 
 
 def _commands() -> Iterator[str]:
