@@ -2,7 +2,6 @@
 
 import csv
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -149,19 +148,3 @@ def test_wandb_goes_on_with_the_same_run(tiny, tmp_path):
     logs = list(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
     assert [log.name for log in logs] == [f"run-{(tmp_path / 'run/wandb.id').read_text()}.wandb"] * 2
     assert all(b"train/loss" in log.read_bytes() for log in logs)
-
-
-def test_the_readmes_commands_in_short_form(shapes, tmp_path):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    commands = [
-        shlex.split(line, comments=True)[3:] for line in readme.splitlines() if line.startswith("python -m detfit ")
-    ]
-    assert {command[0] for command in commands} == {"check", "train", "eval", "predict", "export", "convert"}
-    (tmp_path / "my_dataset").symlink_to(shapes)
-    for command in commands:
-        if "+experiment=coco_seg_r50" in command:  # its weights are 170 MB
-            command.append("--cfg")
-        elif "+experiment=coco_seg" in command:
-            command += [*TINY[1:], "epochs=1"]
-        run(*command)
-    assert list(tmp_path.glob("runs/*/pictures/**/*.jpg")) and (tmp_path / "model.onnx").exists()

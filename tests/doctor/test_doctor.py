@@ -67,7 +67,7 @@ def test_a_check_that_crashes_dies_or_hangs_hides_no_other(monkeypatch, capsys):
         "dies": trial("dies", lambda _: os.kill(os.getpid(), signal.SIGKILL)),
         "hangs": trial("hangs", lambda _: time.sleep(600)),
     }
-    monkeypatch.setattr(doctor, "CHECKS", broken | {"last": lambda _: checks.Finding("passed", "")})
+    monkeypatch.setattr("detfit.jobs.doctor.CHECKS", broken | {"last": lambda _: checks.Finding("passed", "")})
     with pytest.raises(DetfitError, match="4 of 5 checks failed"):
         in_this_process("guards.hang_seconds=1")
     assert statuses("out/doctor.json") == dict.fromkeys(broken, "failed") | {"last": "passed"}
@@ -103,5 +103,5 @@ def test_a_wrong_command_is_refused_before_any_check(tmp_path):
     with pytest.raises(UserError, match="no check called 'sped'"):
         in_this_process(only=["sped"])
     (tmp_path / "mine.json").write_text("mine")
-    with pytest.raises(UserError, match=r"mine\.json exists"):
+    with pytest.raises(UserError, match=r"already holds .*mine\.json"):
         in_this_process("output=mine.json")

@@ -72,7 +72,8 @@ def test_validation_during_training_with_more_ranks_than_images(tiny, shapes, tm
 
 
 def test_a_model_that_finds_nothing_scores_zero(shapes, tmp_path):
-    run("train", *USER_CODE, "model=branching", f"data.root={shapes}", "epochs=1", "trainer.devices=2", "run_dir=run")
+    recipe = "model=branching", f"data.root={shapes}", "epochs=1", "batch_size=16"
+    run("train", *USER_CODE, *recipe, "trainer.devices=2", "run_dir=run")
     assert rows(tmp_path / "run")[-1]["val/bbox_ap"] == 0
     assert checkpoint(tmp_path / "run", "best.ckpt")["global_step"] == 1
 

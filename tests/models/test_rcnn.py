@@ -116,7 +116,7 @@ def test_a_small_box_far_right_survives_assignment_and_decoding_under_bf16(monke
     batch = Batch(torch.zeros(1, 3, 32, 1344, dtype=torch.uint8), [(32, 1344)], [target], [0], [0])
     model = tiny_model("model.masks=false", "model.proposals=5000", "model.anchor_scale=2.5")
     assigned = []
-    monkeypatch.setattr(model.roi_heads, "box_losses", lambda _, regions: assigned.append(regions) or {})
+    monkeypatch.setattr(model.roi_heads, "box_losses", lambda _, regions, unlabelled: assigned.append(regions) or {})
     with torch.autocast("cpu", torch.bfloat16):
         model.losses(batch)
         anchors = model.features(model.pixel_norm(batch.images))[1].anchors
