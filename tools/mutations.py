@@ -141,7 +141,7 @@ MUTATIONS = {
         "more_ranks_than_images",
     ),
     "mixed shapes batched": (
-        "structures/batches.py",
+        "structures/geometry.py",
         "self.padded([size])",
         "self.padded(sizes)",
         "whole_validation",

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from detfit.models.build import resize_for
 from detfit.models.precision import configure_kernels, resolve_precision
 from detfit.models.pretrained import matching_classes
 from detfit.runs.outputs import output_folder
+from detfit.runs.store import is_url
 from detfit.storage import write_json, writing_to
 from detfit.structures.rows import Row
 from detfit.training.setup.checks import check_shared_memory
@@ -139,7 +141,8 @@ def _shared_classes(classes: list[str], baselines: list[str]) -> list[str]:
     )
 
 
-def _is_results(path: str) -> bool:
+def _is_results(location: str) -> bool:
+    path = urlsplit(location).path if is_url(location) else location  # a signed URL ends in its signature
     return path.lower().endswith(".json")
 
 

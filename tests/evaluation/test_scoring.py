@@ -1,5 +1,8 @@
 import json
 import re
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+import detfit
 from detfit.commands import evaluate, request_for
 from detfit.datasets.masks import rle_pixels
 from detfit.errors import UserError
@@ -140,3 +144,19 @@ def test_masks_are_encoded_as_if_pasted_at_full_size(region, fill):
     rle = mask_rle(values.astype(np.float32), np.array(region, float), (40, 50))
     np.testing.assert_array_equal(rle_pixels(rle), expected)
     assert rle["counts"] == coco_mask.encode(np.asfortranarray(expected))["counts"].decode()
+
+
+def test_a_baseline_can_be_a_signed_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    (tmp_path / "truth.json").write_text(json.dumps(coco([{}, {"image_id": 2}], [{}, {}])))
+    results = [{"image_id": number, "category_id": 1, "bbox": [10, 20, 30, 40], "score": 0.9} for number in (1, 2)]
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/results.json?sig=hunter2"
+        try:
+            metrics = detfit.evaluate(annotations="truth.json", predictions="results.json", baseline=url, run_dir="out")
+        finally:
+            server.shutdown()
+    assert metrics["baseline"]["bbox_ap"]["baseline"] == pytest.approx(1)
+    assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").iterdir())
