@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeGuard
 
 from detfit.redaction import redact
 
@@ -55,7 +56,7 @@ class StoppedError(DetfitError):
             self.exit_code = 130
 
 
-def is_outage(error: BaseException) -> bool:
+def is_outage(error: BaseException) -> TypeGuard[OSError]:
     """Whether a file could not be reached, as opposed to decoded. A decoder's `OSError` has no number."""
     return isinstance(error, ConnectionError | TimeoutError) or (isinstance(error, OSError) and bool(error.errno))
 

@@ -16,6 +16,7 @@ from detfit.errors import UserError
 from detfit.models.build import ModelSpec, build_detector, describe_network, pretrained_classes, rebuild_detector
 from detfit.models.detector import Detector
 from detfit.runs.checkpoints import BEST, LAST, CheckpointFolder, read_checkpoint
+from detfit.runs.identity import Identity
 from detfit.runs.mirror import local_copy
 
 _THRESHOLD_WITHOUT_VALIDATION = 0.5
@@ -32,6 +33,7 @@ class StoredModel:
     trained_on: Sequence[str] | None = ()  # fingerprints of its training images; None if the checkpoint has no record
     training_data: dict[str, Any] = field(default_factory=dict)  # the `data` section of its run
     locates_dataset: bool = True  # in an export, that section has no paths
+    run: Identity | None = None  # None for a pretrained model
 
     @property
     def classes(self) -> list[str]:
@@ -90,4 +92,5 @@ def _open_checkpoint(request: Request, command: str, location: str) -> StoredMod
         checkpoint.trained_on,
         checkpoint.config["data"],
         checkpoint.locates_dataset,
+        checkpoint.run,
     )

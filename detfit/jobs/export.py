@@ -13,21 +13,21 @@ from detfit.messages import logger
 from detfit.models.build import resize_for
 from detfit.runs.checkpoints import read_checkpoint
 from detfit.runs.exports import weights_file
-from detfit.runs.identity import Identity
 from detfit.runs.outputs import new_file, require_new_file
 
 
 def run(request: Request, location: str, output: Path) -> None:
     require_new_file(output)
-    checkpoint = read_checkpoint(checkpoint_path(location))
-    as_onnx = output.suffix == ".onnx"
-    content = _onnx(open_model(request, "export", location), checkpoint.run) if as_onnx else weights_file(checkpoint)
+    if output.suffix == ".onnx":
+        content = _onnx(open_model(request, "export", location))
+    else:
+        content = weights_file(read_checkpoint(checkpoint_path(location)))
     with new_file(output) as file:
         file.write(content)
     logger.info(f"Wrote {output} ({len(content) / 2**20:.0f} MB).")
 
 
-def _onnx(stored: StoredModel, run: Identity) -> bytes:
+def _onnx(stored: StoredModel) -> bytes:
     try:
         from detfit.models.onnx_graph import to_onnx
     except ImportError as error:
@@ -47,7 +47,7 @@ def _onnx(stored: StoredModel, run: Identity) -> bytes:
         "classes": stored.spec.classes,
         "category_ids": stored.spec.category_ids,
         "threshold": stored.threshold,
-        "run": asdict(run),
+        "run": asdict(stored.run) if stored.run else None,
     }
     about |= {name: value for name, value in scaling._asdict().items() if value}
     if (tiles := stored.config.tiles).size:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from PIL import Image
 
-from detfit.errors import DetfitError, OutageError, first_line, is_out_of_memory
+from detfit.errors import DetfitError, OutageError, first_line, is_out_of_memory, is_outage
 from detfit.loading.augment import TransformParams
 from detfit.loading.samples import SampleReader
 from detfit.structures.batches import Sample
@@ -28,8 +28,7 @@ class StrictReader(SampleReader):
             yield
         except Exception as error:
             cause, name = error.__cause__ or error, self.split.name(position)
-            # A decoder's complaint is an OSError too, but has no number.
-            if isinstance(cause, ConnectionError | TimeoutError) or (isinstance(cause, OSError) and cause.errno):
+            if is_outage(cause):
                 raise OutageError(
                     f"Cannot read {name}: {cause.strerror or first_line(cause)}. It was there at the start, so its "
                     "disk or server may be away."
