@@ -63,3 +63,9 @@ def test_the_weights_file_serves_predict_and_init_from_but_not_resume(tiny, trai
     assert small.predict(image, 0)[0].to_coco(1) == whole.predict(image, 0)[0].to_coco(1) != []
     assert "classes carried over by name: disc" in run(*tiny, "init_from=model.safetensors", "stop_at_step=1").output
     assert "weights only" in run("train", "resume=model.safetensors", expect=2).output
+
+
+def test_an_onnx_file_names_its_run(trained):
+    run("export", f"checkpoint={trained}", "output=model.onnx")
+    about = onnxruntime.InferenceSession("model.onnx").get_modelmeta().custom_metadata_map
+    assert json.loads(about["run"]) == json.loads((trained / "run.json").read_text())
