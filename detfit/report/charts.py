@@ -1,74 +1,74 @@
-"""The geometry of a line chart. The template turns it into SVG."""
+"""Line charts as SVG. Titles and names stay out of it: the template writes them, as text that wraps."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from itertools import cycle
+from typing import NamedTuple
+from xml.etree import ElementTree
 
+import leather
 import numpy as np
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 240, 52, 466, 16, 204
-_MOST_POINTS = 300
+_WIDTH, _HEIGHT = 480, 270
+_MOST_POINTS, _MOST_DOTS = 300, 30
 _COLOURS = ("#1f6fb2", "#d9531e", "#2e8b57", "#8e5bb5", "#b8860b", "#c2407e", "#11929b", "#6b6b6b")
 
 Points = Sequence[tuple[float, float]]
 
 
-@dataclass(frozen=True)
-class Line:
-    name: str
-    colour: str
-    points: list[tuple[float, float]]
-
-
-@dataclass(frozen=True)
-class Chart:
-    """Positions are in SVG units."""
-
+class Chart(NamedTuple):
     title: str
-    x_label: str
-    lines: list[Line]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    marks: list[tuple[float, str]]
+    svg: str
+    colours: dict[str, str]  # by the name of each line
 
 
 def line_chart(
     title: str,
     x_label: str,
     series: Mapping[str, Points],
-    marks: Sequence[tuple[float, str]] = (),
+    marks: Collection[float] = (),
     x_max: float = 0,
     y_max: float = 0,
 ) -> Chart | None:
-    """Both axes start at zero. None if there is nothing to draw."""
-    thinned = {name: _thin(points) for name, points in series.items() if points}
-    if not thinned:
+    """The axes reach from zero to at least `x_max` and `y_max`. `marks` are dashed verticals. None without points."""
+    lines = {name: _thin(points) for name, points in series.items() if points}
+    if not lines:
         return None
-    x_max = max(x_max, *(float(points[:, 0].max()) for points in thinned.values())) or 1
-    y_max = y_max or 1.05 * max(float(points[:, 1].max()) for points in thinned.values()) or 1
+    extent = np.vstack([*lines.values(), (0, 0), (max([x_max, *marks]), y_max)])
+    (left, bottom), (right, top) = extent.min(axis=0).tolist(), extent.max(axis=0).tolist()
+    chart, colours = leather.Chart(), dict(zip(lines, cycle(_COLOURS)))
+    chart.add_x_scale(left, right)
+    chart.add_y_scale(bottom, top)
+    chart.add_x_axis(name=x_label, tick_formatter=_tick)
+    chart.add_y_axis(tick_formatter=_tick)
+    for x in marks:
+        chart.add_series(leather.Series([(x, bottom), (x, top)]), _Line("#999", 1, "3 3"))
+    for name, points in lines.items():
+        chart.add_series(leather.Series(points.tolist()), _Line(colours[name], 1.5))
+        if len(points) < _MOST_DOTS:
+            chart.add_series(leather.Series(points.tolist()), _Dots(colours[name], 2.5))
+    svg = ElementTree.Element("svg", viewBox=f"0 {_HEIGHT // 10} {_WIDTH} {_HEIGHT * 0.85:g}")  # less its margins
+    svg.append(chart.to_svg_group(_WIDTH, _HEIGHT))
+    return Chart(title, ElementTree.tostring(svg, "unicode"), colours)
 
-    def x(value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * value / x_max, 1)
 
-    def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * max(0, value) / abs(y_max), 1)
+class _WithoutLegend:
+    def legend_to_svg(self, *_: object) -> list[object]:
+        return []
 
-    lines = [
-        Line(name, _COLOURS[number % len(_COLOURS)], [(x(a), y(b)) for a, b in points.tolist()])
-        for number, (name, points) in enumerate(thinned.items())
-    ]
-    x_ticks, y_ticks = ([(at(v), f"{v:g}") for v in _ticks(abs(top))] for at, top in ((x, x_max), (y, y_max)))
-    placed = [(x(value), label) for value, label in marks if value <= x_max]
-    return Chart(title, x_label, lines, x_ticks, y_ticks, placed)
+
+class _Line(_WithoutLegend, leather.Line):
+    pass
+
+
+class _Dots(_WithoutLegend, leather.Dots):
+    pass
+
+
+def _tick(value: float, *_: int) -> str:
+    return f"{float(value):g}"
 
 
 def _thin(points: Points) -> np.ndarray:
     """Means of neighbours, which keeps a long run's page small and its loss readable."""
     edges = np.linspace(0, len(points), min(len(points), _MOST_POINTS) + 1).round().astype(int)
     return np.add.reduceat(np.array(points, float), edges[:-1]) / np.diff(edges)[:, None]
-
-
-def _ticks(top: float) -> list[float]:
-    magnitude = 10 ** math.floor(math.log10(top / 5))
-    step = next(factor * magnitude for factor in (1, 2, 5, 10) if top / (factor * magnitude) <= 6)
-    return [number * step for number in range(math.floor(top / step + 1e-9) + 1)]

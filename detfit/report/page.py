@@ -10,8 +10,7 @@ import jinja2
 
 from detfit.errors import first_line
 from detfit.evaluation.errors import NOTHING
-from detfit.messages import counted, logger, printable
-from detfit.report import charts
+from detfit.messages import logger, printable
 from detfit.report.charts import Chart, line_chart
 from detfit.storage import atomic_write
 
@@ -55,7 +54,6 @@ def write_page(
     page = TEMPLATES.get_template("page.html").render(
         name=folder.name,
         status=status,
-        frame=charts,
         curves=[chart for chart in _run_charts(metrics, system) if chart],
         starts=[row for row in system if row["event"] == "start"],
         incidents=[row for row in system if row["event"] in _INCIDENTS],
@@ -71,13 +69,12 @@ def write_page(
 
 
 def _run_charts(metrics: Rows, system: Rows) -> list[Chart | None]:
-    starts = {row["step"]: row["ranks"] for row in system if row["event"] == "start"}
-    marks = [(step, counted(ranks, "rank")) for step, ranks in starts.items()]
+    resumes = {row["step"] for row in system if row["event"] == "start" and row["step"]}
     last_step = metrics[-1]["step"] if metrics else 0
 
     def chart(title: str, rows: Rows, keys: Sequence[str], y_max: float = 0) -> Chart | None:
         series = {key.rpartition("/")[2]: sorted((row["step"], row[key]) for row in rows if key in row) for key in keys}
-        return line_chart(title, "step", series, marks, last_step, y_max)
+        return line_chart(title, "step", series, resumes, last_step, y_max)
 
     losses = list(dict.fromkeys(key for row in metrics[:100] for key in row if key.startswith("train/loss")))
     return [
