@@ -233,6 +233,9 @@ class Ema(Section):
     decay: Annotated[float, Field(gt=0, lt=1)] | None
 
 
+Engine = Literal["hotcoco", "pycocotools"]
+
+
 class Val(Section):
     every_epochs: Recipe[Count]
     every_steps: Recipe[Count | None]
@@ -241,7 +244,7 @@ class Val(Section):
     monitor: Recipe[str | None]
     mode: Recipe[Literal["auto", "max", "min"]]
     patience: Recipe[Count | None]
-    engine: Operational[Literal["hotcoco", "pycocotools"]]
+    engine: Operational[Engine]
 
 
 def _long_precision(value: object) -> object:
@@ -341,6 +344,7 @@ Logger = Annotated[
 
 
 class Config(Section):
+    task: Recipe[Literal["instances"]]
     seed: Recipe[Annotated[int, Field(ge=0, lt=2**32)]]
     size: Recipe[Literal["small", "medium", "large"]]
     epochs: Recipe[Count]

@@ -28,10 +28,9 @@ from detfit.inference.sources import ImageFiles, Item, Source
 from detfit.inference.stored import StoredModel
 from detfit.messages import progress_bar
 from detfit.models.precision import configure_kernels
-from detfit.report.drawing import draw, shapes_of_rows
 from detfit.runs.journal import Journal, Record
 from detfit.storage import with_ending
-from detfit.structures.rows import Row
+from detfit.tasks.task import task_of
 
 PICTURES = "pictures"
 
@@ -107,10 +106,6 @@ def uncertainty(scores: Iterable[float], threshold: float) -> float:
     return round(max([0.0, *nearness]), 4)
 
 
-def annotated(image: Image.Image, rows: list[Row], classes: list[str]) -> Image.Image:
-    return draw(image, shapes_of_rows(rows, (image.height, image.width)), classes)
-
-
 def _runner(model: StoredModel, context: RankContext) -> Runner:
     """On a CPU, threads that share a pass change its rounding. So each thread gets a pass of its own."""
     threads, on_cpu = torch.get_num_threads(), context.device.type == "cpu"
@@ -174,4 +169,4 @@ def _save_picture(job: PredictJob, record: Record, image: Image.Image | str) -> 
     path.parent.mkdir(parents=True, exist_ok=True)
     # a.png becomes a.png.jpg, which cannot collide with a.jpg.
     name = path if path.suffix.lower() in (".jpg", ".jpeg") else with_ending(path, ".jpg")
-    annotated(image, record["rows"], job.model.spec.classes).save(name, "JPEG", quality=90)
+    task_of(job.config).draw_rows(image, record["rows"], job.model.classes).save(name, "JPEG", quality=90)

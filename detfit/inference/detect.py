@@ -1,17 +1,14 @@
 """The one loop from images to detections."""
 
-from collections import defaultdict
-
 import torch
 
-from detfit.evaluation.rows import detection_rows
-from detfit.inference.seams import merge_views
 from detfit.loading.batches import RankBatch
 from detfit.loading.views import View
 from detfit.models.detector import Detector
 from detfit.models.precision import autocast
 from detfit.structures.batches import Instances
-from detfit.structures.rows import Row
+from detfit.structures.detections import Detections
+from detfit.structures.geometry import Size
 
 
 @torch.inference_mode()
@@ -29,19 +26,12 @@ def detect(
     return detections
 
 
-class RowCollector:
-    """Turns what `detect` finds into COCO rows, in each image's own pixels and with the model's labels."""
+def by_view(item: RankBatch, detections: list[Instances]) -> list[tuple[View, Detections, Size]]:
+    """What `detect` has found, for a `RowCollector`."""
+    sizes = [size for batch in item.batches for size in batch.sizes]
+    return list(zip(item.views, map(as_arrays, detections), sizes, strict=True))
 
-    def __init__(self, overlap: float) -> None:
-        self._overlap = overlap
-        self._waiting: dict[int, list[tuple[View, list[Row]]]] = defaultdict(list)
 
-    def add(self, item: RankBatch, detections: list[Instances]) -> dict[int, list[Row]]:
-        """By position, the rows of the images whose views are now all in. Needs no device."""
-        done, sizes = {}, [size for batch in item.batches for size in batch.sizes]
-        for view, found, size in zip(item.views, detections, sizes, strict=True):
-            rows = detection_rows(found, view.position, size, view.original, view.region)
-            self._waiting[view.position].append((view, rows))
-            if len(self._waiting[view.position]) == view.views:
-                done[view.position] = merge_views(self._waiting.pop(view.position), self._overlap)
-        return done
+def as_arrays(found: Instances) -> Detections:
+    tensors = {name: tensor for name, tensor in vars(found).items() if tensor is not None}
+    return Detections(**{name: (t.float() if t.is_floating_point() else t).numpy() for name, t in tensors.items()})

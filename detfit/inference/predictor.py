@@ -17,8 +17,8 @@ from detfit.inference.runner import Runner
 from detfit.inference.stored import StoredModel
 from detfit.messages import listing
 from detfit.models.build import ModelSpec
-from detfit.report.drawing import draw, shapes_of_rows
 from detfit.structures.rows import Row
+from detfit.tasks.task import Task, task_of
 
 ImageLike = str | Path | Image.Image | np.ndarray
 """An array is (H, W), (H, W, 3) RGB or (H, W, 4), of uint8, of uint16, or of floats in 0..1.
@@ -36,7 +36,7 @@ class Prediction:
     image: Image.Image
     _rows: list[Row]
     _spec: ModelSpec
-    _has_masks: bool
+    _task: Task
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -67,7 +67,7 @@ class Prediction:
     @cached_property
     def masks(self) -> np.ndarray | None:
         """(N, H, W) bool, or None from a model without masks."""
-        if not self._has_masks:
+        if not self._task.masks:
             return None
         pixels = [rle_pixels(row["segmentation"]) for row in self._rows]
         return np.array(pixels, bool).reshape(-1, self.image.height, self.image.width)
@@ -77,7 +77,7 @@ class Prediction:
         return [row | {"image_id": image_id, "category_id": own} for row, own in rows]
 
     def draw(self) -> Image.Image:
-        return draw(self.image, shapes_of_rows(self._rows, (self.image.height, self.image.width)), self._spec.classes)
+        return self._task.draw_rows(self.image, self._rows, self._spec.classes)
 
 
 class Predictor:
@@ -93,7 +93,7 @@ class Predictor:
         single = isinstance(images, str | Path | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4)
         pictures = [self._picture(image) for image in ([images] if single else images)]  # type: ignore[union-attr]
         ranked = self._runner.rows(pictures, self.threshold if threshold is None else threshold)
-        return [Prediction(*pair, self._spec, self._config.model.masks) for pair in zip(pictures, ranked, strict=True)]
+        return [Prediction(*pair, self._spec, task_of(self._config)) for pair in zip(pictures, ranked, strict=True)]
 
     def _picture(self, image: object) -> Image.Image:
         try:

@@ -12,13 +12,14 @@ from detfit.datasets.coco_json import JsonList
 from detfit.datasets.writers.dataset import write_dataset
 from detfit.datasets.writers.records import Categories, LabelledImage
 from detfit.images.scaling import Scaling
-from detfit.inference.bulk import PICTURES, PredictJob, annotated
+from detfit.inference.bulk import PICTURES, PredictJob
 from detfit.inference.sources import ImageFiles, VideoFiles
 from detfit.inference.video import write_video
 from detfit.messages import logger, progress_bar
 from detfit.report.spreadsheet import write_csv
 from detfit.runs.journal import Record
 from detfit.storage import with_ending
+from detfit.tasks.task import task_of
 
 T = TypeVar("T")
 
@@ -90,10 +91,11 @@ def _frames(job: PredictJob) -> Iterator[tuple[Record, Image.Image]]:
 
 def _write_videos(job: PredictJob, folder: Path) -> None:
     classes, frames = job.model.spec.classes, _with_progress(_frames(job), "video", job.source.count())
+    draw = task_of(job.config).draw_rows
     for file, own in groupby(frames, lambda frame: frame[0]["image"]["file_name"]):
         path = folder / file if file.lower().endswith(".mp4") else with_ending(folder / file, ".mp4")
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_video(path, ((r["image"]["seconds"], annotated(image, r["rows"], classes)) for r, image in own))
+        write_video(path, ((r["image"]["seconds"], draw(image, r["rows"], classes)) for r, image in own))
 
 
 def _files(job: PredictJob, records: Iterable[Record]) -> Iterator[LabelledImage]:

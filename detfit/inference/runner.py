@@ -9,13 +9,14 @@ import torch
 from PIL import Image
 
 from detfit.distributed.machine import require_working_driver
-from detfit.inference.detect import RowCollector, detect
+from detfit.inference.detect import by_view, detect
 from detfit.inference.stored import StoredModel
 from detfit.loading.batches import InferenceBatches, RankBatch
 from detfit.models.build import resize_for
 from detfit.models.precision import resolve_precision
 from detfit.structures.batches import Instances
 from detfit.structures.rows import Row
+from detfit.tasks.merging import RowCollector
 
 
 class Runner:
@@ -23,6 +24,7 @@ class Runner:
 
     def __init__(self, stored: StoredModel, device: torch.device, batch_size: int, threads: int = 1) -> None:
         self._tiles, self._device, self._batch_size, self._threads = stored.config.tiles, device, batch_size, threads
+        self._task = stored.config.task
         if device.type == "cuda":
             require_working_driver()
         self._model = stored.build().to(device)
@@ -34,11 +36,11 @@ class Runner:
         """Each image's detections, the surest first, with labels for category ids."""
         sizes = [(image.height, image.width) for image in images]
         batches = InferenceBatches(sizes, images.__getitem__, self._resize, self._batch_size, tiles=self._tiles)
-        collector = RowCollector(self._tiles.overlap)
+        collector = RowCollector(self._task, self._tiles.overlap)
         found: dict[int, list[Row]] = {}
         # A piece under the threshold can belong to an object that is over it.
         for item, detections in self._passes(batches, None if self._tiles.size else least_score):
-            found |= collector.add(item, detections)
+            found |= collector.add(by_view(item, detections))
         return [surest(found[number], least_score) for number in range(len(images))]
 
     def _passes(

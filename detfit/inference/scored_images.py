@@ -8,13 +8,13 @@ import numpy as np
 
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.index import Split
-from detfit.datasets.intake import load_dataset, recall_training_images
+from detfit.datasets.intake import recall_training_images
 from detfit.datasets.splits.holdout import find_groups
 from detfit.datasets.splits.leaks import was_trained_on
 from detfit.errors import UserError
 from detfit.inference.stored import StoredModel
-from detfit.loading.own_datasets import read_own_dataset
 from detfit.messages import listing, logger
+from detfit.tasks.task import task_of
 
 _LEAST_SHARE_OF_A_KNOWN_SET = 0.9
 
@@ -51,11 +51,11 @@ def _choose_split(model: StoredModel, wanted: str) -> tuple[Dataset, str]:
     """The dataset of the model's run is divided as in training. Of another, a single set is taken whole."""
     if model.same_data and not model.locates_dataset:
         raise UserError("An export does not say where its dataset is. Add data.root=DIR.")
-    data = model.config.data
-    dataset = load_dataset(data, with_validation=False, read_own=read_own_dataset)
+    data, task = model.config.data, task_of(model.config)
+    dataset = task.load_dataset(data, with_validation=False)
     if wanted == "val" and "train" in dataset.splits and _needs_holdout(dataset, model.same_data):
         # Validation images that have a copy in training are found by the model's own fingerprints.
-        return load_dataset(data.model_copy(update={"leaked_images": "keep"}), read_own=read_own_dataset), wanted
+        return task.load_dataset(data.model_copy(update={"leaked_images": "keep"})), wanted
     if wanted in dataset.splits:
         return dataset, wanted
     if wanted != "test" and len(dataset.splits) == 1:
@@ -109,9 +109,7 @@ def _presumably_trained(model: StoredModel, dataset: Dataset, name: str, role: s
         logger.info(f"{unknown} These images are taken to be others.")
         return np.zeros(len(split), bool)
     data = model.config.data.model_copy(update={"holdout": model.training_data["holdout"], "group_by": "name"})
-    held = (
-        load_dataset(data.model_copy(update={"leaked_images": "keep"}), read_own=read_own_dataset).splits["val"].paths()
-    )
+    held = task_of(model.config).load_dataset(data.model_copy(update={"leaked_images": "keep"})).splits["val"].paths()
     logger.info(
         f"{unknown} This set has its classes and could hold them, so only the images that the run would have held out "
         "are scored. If it is another set, split=train scores all of it."

@@ -1,15 +1,13 @@
 """Whole validation: every image is predicted once on some rank, gathered once, and scored on rank 0."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from detfit.config.fields import Target
 from detfit.config.schema import Config
-from detfit.datasets.coco_json import truth_rows
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.sources import refuse_too_many_unreadable
 from detfit.distributed import collectives, workers
@@ -17,11 +15,7 @@ from detfit.distributed.activity import Activity
 from detfit.distributed.rank import RankContext
 from detfit.distributed.retry import RetryPolicy
 from detfit.errors import OutageError
-from detfit.evaluation.errors import find_errors
-from detfit.evaluation.own_metrics import own_metrics
-from detfit.evaluation.result import Evaluation
-from detfit.evaluation.scoring import Engine, Scores, Truth, score
-from detfit.inference.detect import RowCollector
+from detfit.inference.detect import by_view
 from detfit.loading.batches import InferenceBatches, RankBatch
 from detfit.loading.strict_reader import StrictReader
 from detfit.messages import listing, logger
@@ -29,35 +23,12 @@ from detfit.models.pretrained import matching_classes
 from detfit.structures.batches import Batch, Instances
 from detfit.structures.geometry import Resize
 from detfit.structures.rows import Row
+from detfit.tasks.evaluation import Evaluation
+from detfit.tasks.merging import RowCollector
+from detfit.tasks.own_metrics import own_metrics
+from detfit.tasks.task import task_of
 
 T = TypeVar("T")
-
-
-def score_split(
-    dataset: Dataset,
-    name: str,
-    predictions: list[Row],
-    images: list[int],
-    kinds: Sequence[str],
-    engine: Engine,
-    metrics: Mapping[str, Target | None] | None = None,
-    threshold: float | None = None,
-) -> Evaluation:
-    """F1 and the mistakes are taken at `threshold`, or without one at the best for these images."""
-    split = dataset.splits[name]
-    unlabelled = [split.source(position).unlabelled for position in range(len(split))]
-    predictions = [row for row in predictions if row["category_id"] not in unlabelled[row["image_id"]]]
-    sizes = [split.size(position) for position in range(len(split))]
-    truth = Truth(dataset.classes, sizes, truth_rows(split, "segm" in kinds), dataset.max_detections)
-
-    def scores(chosen: list[int]) -> dict[str, Scores]:
-        return {kind: score(truth, predictions, kind, chosen, engine) for kind in kinds}
-
-    sources = split.sources if len(split.sources) > 1 else ()
-    by_source = {source.name: scores([p for p in images if split.source(p) is source]) for source in sources}
-    errors = find_errors(truth.rows, predictions, images, threshold)
-    own = own_metrics(metrics or {}, truth, predictions, images, "segm" in kinds)
-    return Evaluation(truth, predictions, images, scores(images), by_source, errors, own)
 
 
 class ValidationResult(NamedTuple):
@@ -93,7 +64,7 @@ class Validation:
         )
         # Each worker would decode the whole image again for its few tiles.
         self._workers = 0 if resize.tile else config.data.workers
-        self._collector = RowCollector(config.tiles.overlap)
+        self._collector = RowCollector(config.task, config.tiles.overlap)
         self._labels = {own: label for label, own in matching_classes(dataset.classes, model_classes).items()}
         self._rows: dict[int, list[Row]] = {}
         self._unreadable: dict[int, str] = {}
@@ -130,7 +101,7 @@ class Validation:
         """Masks are encoded in a thread, while the device works on the next batch."""
         self._collect()
         self._unreadable |= item.unreadable
-        self._encoding = _in_thread(partial(self._collector.add, item, detections))
+        self._encoding = _in_thread(partial(self._collector.add, by_view(item, detections)))
 
     def _collect(self) -> None:
         encoding, self._encoding = self._encoding, None
@@ -147,15 +118,17 @@ class Validation:
         if parts and not activity.stop_signal:
             rows = {position: found for part, _, _ in parts for position, found in part.items()}
             self._report_unreadable({position: why for _, part, _ in parts for position, why in part.items()})
-            images = sorted(rows)
-            predictions = [row for position in images for row in rows[position]]
-            kinds = ("bbox", "segm") if self._config.model.masks else ("bbox",)
             with activity.during("scoring the validation", long_call=True):
-                settings = self._config.val.engine, self._config.val.metrics, self._threshold
-                work = partial(score_split, self._dataset, self._name, predictions, images, kinds, *settings)
-                evaluation = _unless_stopped(work, activity)
+                evaluation = _unless_stopped(partial(self._evaluate, rows), activity)
         outcome = (evaluation.as_metrics(), 0) if evaluation else ({}, activity.stop_signal)
         return ValidationResult(*collectives.broadcast(outcome), evaluation)
+
+    def _evaluate(self, rows: dict[int, list[Row]]) -> Evaluation:
+        task, settings, images = task_of(self._config), self._config.val, sorted(rows)
+        predictions = [row for position in images for row in rows[position]]
+        found = task.evaluate(self._dataset, self._name, predictions, images, settings.engine, self._threshold)
+        inputs = partial(task.metric_inputs, self._dataset.splits[self._name], found.predictions, images)
+        return replace(found, own=own_metrics(settings.metrics, found.classes, inputs))
 
     def _report_unreadable(self, reasons: dict[int, str]) -> None:
         split = self._dataset.splits[self._name]

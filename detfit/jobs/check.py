@@ -1,6 +1,7 @@
 """`detfit check`: what a dataset holds, and what is wrong with it."""
 
 import os
+from collections import defaultdict
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from PIL import Image
 
 from detfit.config.compose import Request
 from detfit.datasets.dataset import Dataset
-from detfit.datasets.intake import load_dataset
 from detfit.datasets.scaling_choice import settle_scaling
 from detfit.datasets.sources import refuse_too_many_unreadable
 from detfit.distributed.topology import find_topology
@@ -18,20 +18,20 @@ from detfit.errors import UserError
 from detfit.images.decoding import MAX_PIXELS
 from detfit.images.scaling import Scaling
 from detfit.loading.flip_pairs import flipped_labels, require_safe_flips
-from detfit.loading.own_datasets import read_own_dataset
 from detfit.messages import logger, printable, progress_bar
 from detfit.models.build import ModelSpec, describe_network, resize_for
 from detfit.planning.plan import Plan
-from detfit.report.inspection import augmented_sheet, class_counts, decode_everything, object_sizes
+from detfit.report.inspection import augmented_sheet, decode_everything
 from detfit.runs.folder import new_folder
 from detfit.runs.outputs import output_folder, require_new_file
 from detfit.storage import atomic_write, make_folder, with_ending, write_json
 from detfit.tables import table
+from detfit.tasks.task import task_of
 from detfit.training.setup.own_parts import try_transforms
 from detfit.training.setup.prepare import plan_run
 
 _MOST_THREADS = 16
-_REPORT_KEYS = {"classes", "splits", "problems", "class_counts", "object_sizes", "has_masks"}
+_REPORT_KEYS = {"classes", "splits", "problems", "has_masks"}
 _SAMPLES_COMMENT = b"detfit check"
 
 
@@ -42,10 +42,8 @@ def run(request: Request, output: str | None) -> dict[str, Any]:
 
 
 def _check(request: Request, given_output: str | None, held: ExitStack) -> dict[str, Any]:
-    config = request.config
-    listed = settle_scaling(
-        load_dataset(config.data, with_validation=False, read_own=read_own_dataset), request.auto_keys
-    )
+    config, task = request.config, task_of(request.config)
+    listed = settle_scaling(task.load_dataset(config.data, with_validation=False), request.auto_keys)
     output, sheet = _output_paths(given_output, config.run_dir, held)
     largest = max(int(split.images.sizes.prod(axis=1).max()) for split in listed.splits.values())
     threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, MAX_PIXELS // largest))
@@ -62,22 +60,24 @@ def _check(request: Request, given_output: str | None, held: ExitStack) -> dict[
     except UserError as error:
         refusal, advice = error, "train would refuse this dataset."
     splits = dataset.splits.items()
+    tables: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, split in splits:
+        for key, values in {"splits": split.counts(), **task.statistics(split, dataset.classes)}.items():
+            tables[key][name] = values
     report = {
         "classes": list(dataset.classes),
-        "splits": {name: split.counts() for name, split in splits},
+        **tables,
         "problems": dataset.problems.rows(),
-        "class_counts": {name: class_counts(split, dataset.classes) for name, split in splits},
-        "object_sizes": {name: object_sizes(split) for name, split in splits},
         "has_masks": any(bool(split.objects.has_mask.any()) for _, split in splits),
         "max_detections": dataset.max_detections,
         "plan": plan and plan.values,
     }
     write_json(output, report)
-    print(_summary(report, dataset, refusal is not None), printable(advice), sep="\n", flush=True)
+    print(_summary(tables, dataset, refusal is not None), printable(advice), sep="\n", flush=True)
     if refusal is not None:
         raise refusal
     config = plan.config if plan else config
-    samples = augmented_sheet(dataset.with_scaling(Scaling.of(config.data)), config)
+    samples = augmented_sheet(dataset.with_scaling(Scaling.of(config.data)), config, task.draw)
     with atomic_write(sheet) as file:
         samples.save(file, "JPEG", quality=90, comment=_SAMPLES_COMMENT)
     logger.info(f"Report: {output}\nAugmented samples with their labels: {sheet}")
@@ -93,11 +93,7 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
         total = at_intake + len(listed.splits.get(name, ()))
         refuse_too_many_unreadable(at_intake + damaged.get(name, 0), total, config.data.max_unreadable, examples, name)
     is_divided = "val" in listed.splits and not config.data.sources
-    divided = (
-        listed
-        if is_divided
-        else settle_scaling(load_dataset(config.data, read_own=read_own_dataset), request.auto_keys)
-    )
+    divided = listed if is_divided else settle_scaling(task_of(config).load_dataset(config.data), request.auto_keys)
     on_gpu = bool(find_topology(config.trainer).gpus)
     plan = plan_run(request, divided, network := describe_network(request.config), on_gpu)
     divided.require_trainable(plan.config.model.masks)
@@ -137,15 +133,14 @@ def _is_samples(path: Path) -> bool:
     return False
 
 
-def _summary(report: dict[str, Any], dataset: Dataset, refused: bool) -> str:
-    names = list(report["splits"])
+def _summary(tables: dict[str, Any], dataset: Dataset, refused: bool) -> str:
+    names = list(dataset.splits)
 
     def section(title: str, by_split: dict[str, dict[str, int]]) -> list[list[object]]:
         body = [[key, *(by_split[name][key] for name in names)] for key in by_split[names[0]]]
         return [[title, *names], *body, [""] * (len(names) + 1)]
 
-    titles = {"splits": "", "class_counts": "class", "object_sizes": "object size"}
-    rows = [row for key, title in titles.items() for row in section(title, report[key])]
+    rows = [row for key, by_split in tables.items() for row in section(key.replace("_", " "), by_split)]
     problems = zip(dataset.problems.rows(), dataset.problems.lines(), strict=True)
     notes = [f"{row['severity']}: {line}" for row, line in problems]
     if not notes and not refused:

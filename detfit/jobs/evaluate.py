@@ -1,7 +1,7 @@
 """`detfit eval`: a checkpoint on a dataset, or a results file against an annotation file."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,14 +17,13 @@ from detfit.distributed import collectives
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import Topology
 from detfit.errors import StoppedError, UserError
-from detfit.evaluation.result import Evaluation
 from detfit.images.scaling import Scaling
 from detfit.inference.detect import detect
 from detfit.inference.results_file import Results, open_results
 from detfit.inference.scored_images import Selection, select_images
 from detfit.inference.stored import StoredModel, open_model
-from detfit.inference.validation import Validation, score_split
-from detfit.jobs.evaluation_files import OUTPUTS, PREDICTIONS, Baseline, write_evaluation
+from detfit.inference.validation import Validation
+from detfit.jobs.evaluation_files import PREDICTIONS, Baseline, outputs_of, write_evaluation
 from detfit.jobs.runner import Stages
 from detfit.messages import listing, logger, progress_bar
 from detfit.models.build import resize_for
@@ -34,6 +33,8 @@ from detfit.runs.outputs import output_folder
 from detfit.runs.store import is_url
 from detfit.storage import write_json, writing_to
 from detfit.structures.rows import Row
+from detfit.tasks.evaluation import Evaluation
+from detfit.tasks.task import task_of
 from detfit.training.setup.checks import check_shared_memory
 
 
@@ -86,7 +87,9 @@ class ModelEvaluation(Stages[EvalJob, dict[str, Any]]):
         baseline = _open_results(path, selection, known, model.config) if path and other is None else other
         theirs = known if baseline is None else baseline.classes
         shared, left_out = _shared_classes(known, theirs), int((~selection.scored).sum())
-        folder = held.enter_context(output_folder(model.config.run_dir, "eval", (*OUTPUTS, PREDICTIONS)))
+        folder = held.enter_context(
+            output_folder(model.config.run_dir, "eval", (*outputs_of(model.config), PREDICTIONS))
+        )
         return EvalJob(
             model, self.checkpoint or "a pretrained model", folder, dataset, split, left_out, baseline, shared
         )
@@ -111,7 +114,7 @@ def evaluate_results(config: Config, annotations: Path, predictions: str, baseli
         if path
     ]
     shared = _shared_classes(results[0].classes, results[-1].classes)
-    with output_folder(config.run_dir, "eval", OUTPUTS) as folder:
+    with output_folder(config.run_dir, "eval", outputs_of(config)) as folder:
         own, *others = (_score_results(r.rows, dataset, "val", list(range(len(everything))), config) for r in results)
         return write_evaluation(
             dataset, "val", folder, predictions, own, Baseline(others[0], shared) if others else None
@@ -120,7 +123,9 @@ def evaluate_results(config: Config, annotations: Path, predictions: str, baseli
 
 def _score_results(rows: list[Row], dataset: Dataset, split: str, images: list[int], config: Config) -> Evaluation:
     has_masks = dataset.splits[split].objects.has_mask.any() and (not rows or any("segmentation" in r for r in rows))
-    return score_split(dataset, split, rows, images, ("bbox", "segm") if has_masks else ("bbox",), config.val.engine)
+    return replace(task_of(config), masks=bool(has_masks)).evaluate(
+        dataset, split, rows, images, config.val.engine, None
+    )
 
 
 def _open_results(path: str, selection: Selection, classes: list[str], config: Config) -> Results:

@@ -7,19 +7,18 @@ from pathlib import Path
 from detfit.config.checking import flatten
 from detfit.config.compose import Request
 from detfit.config.targets import add_to_import_path
-from detfit.datasets.intake import load_dataset
 from detfit.datasets.splits.leaks import without_trained_images
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import Topology
 from detfit.jobs.agreement import require_same
 from detfit.jobs.hand_over import newest_run_of_other_nodes
 from detfit.jobs.runner import Done, Stages, run_job
-from detfit.loading.own_datasets import read_own_dataset
 from detfit.loading.step_plan import Sharding
 from detfit.messages import logger
 from detfit.models.build import resize_for
 from detfit.runs.folder import REPORT, how_to_resume
 from detfit.runs.state import TrainResult
+from detfit.tasks.task import task_of
 from detfit.training.fit import fit
 from detfit.training.setup.checks import check_shared_memory
 from detfit.training.setup.job import Job
@@ -59,7 +58,7 @@ class _Training(Stages[Job, TrainResult]):
         with context.activity.during("set-up: data", long_call=True):
             if context.rank:
                 add_to_import_path(job.config.config_dir)
-                dataset = load_dataset(job.config.data, read_own=read_own_dataset)
+                dataset = task_of(job.config).load_dataset(job.config.data)
                 dataset = without_trained_images(dataset, job.trained_on, job.config.data)
                 job = replace(job, dataset=limited_data(dataset, job.config))
             fingerprint = flatten(job.dataset.fingerprint())

@@ -10,7 +10,7 @@ from detfit.config.auto import AUTO, with_values
 from detfit.config.checking import check, flatten
 from detfit.config.schema import Config
 from detfit.datasets.dataset import Dataset
-from detfit.planning.rules import RULES, Choice
+from detfit.planning.rules import Choice, Rule
 from detfit.planning.sizes import preset_for
 from detfit.planning.statistics import Statistics
 from detfit.structures.geometry import PAD_MULTIPLE, Resize
@@ -36,6 +36,7 @@ class Plan(NamedTuple):
 def make_plan(
     config: Config,
     auto_keys: Collection[str],
+    rules: Iterable[Rule],
     dataset: Dataset,
     default: Resize,
     on_gpu: bool,
@@ -65,7 +66,7 @@ def make_plan(
         take(Choice(network, "as in the run that init_from names, so that its weights fit"))
     if settings["image_size"] is None:
         settings["image_size"] = _default_size(default, dataset)
-    for rule in RULES:
+    for rule in rules:
         take(rule(settings, statistics, preset))
     return Plan(check(with_values(values, {key: settings[key] for key in (*auto_keys, "image_size")})), choices)
 

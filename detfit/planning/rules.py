@@ -5,7 +5,7 @@ returns, only those count whose keys are still `auto`.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,9 @@ _IMAGES_FOR_A_DOUBLE_BATCH = 20_000
 class Choice(NamedTuple):
     values: dict[str, Any]
     reason: str  # empty for what is not worth telling
+
+
+Rule = Callable[[Settings, Statistics, Preset], Choice]
 
 
 def network(settings: Settings, data: Statistics, preset: Preset) -> Choice:

@@ -2,7 +2,7 @@
 
 import colorsys
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -26,6 +26,9 @@ class Shape(NamedTuple):
     score: float | None = None
     mask: np.ndarray | None = None  # zeros and ones
     mask_corner: tuple[int, int] = (0, 0)  # x, y of its first pixel
+
+
+Draw = Callable[[Image.Image, Iterable[Shape], Sequence[str]], Image.Image]
 
 
 def shapes_of_target(target: Instances) -> list[Shape]:

@@ -11,7 +11,6 @@ from torchvision.transforms.v2 import functional as F
 
 from detfit.config.schema import Config
 from detfit.datasets.dataset import Dataset
-from detfit.datasets.index import Split
 from detfit.datasets.splits.leaks import find_leaked_images
 from detfit.images.decoding import UnreadableImageError
 from detfit.loading.batches import TrainingBatches
@@ -19,12 +18,11 @@ from detfit.loading.flip_pairs import flipped_labels
 from detfit.loading.samples import SampleReader
 from detfit.loading.step_plan import Sharding, StepPlan, Timeline
 from detfit.loading.transforms import build_transforms
-from detfit.report.drawing import contact_sheet, draw, shapes_of_target
+from detfit.report.drawing import Draw, contact_sheet, shapes_of_target
 from detfit.structures.geometry import Resize, Size
 
 _SHEET_IMAGES = 16
 _SHEET_SIDE = 400
-_COCO_AREA_BOUNDS = (32**2, 96**2)
 
 
 def decode_everything(dataset: Dataset, threads: int, on_image: Callable[[], object]) -> Dataset:
@@ -50,18 +48,7 @@ def decode_everything(dataset: Dataset, threads: int, on_image: Callable[[], obj
     return replace(dataset, splits=splits)
 
 
-def object_sizes(split: Split) -> dict[str, int]:
-    """Counts in COCO's three ranges of area."""
-    ranges = np.digitize(split.objects.areas[~split.objects.crowd], _COCO_AREA_BOUNDS)
-    return dict(zip(("small", "medium", "large"), np.bincount(ranges, minlength=3).tolist(), strict=True))
-
-
-def class_counts(split: Split, classes: tuple[str, ...]) -> dict[str, int]:
-    counts = np.bincount(split.objects.labels[~split.objects.crowd], minlength=len(classes))
-    return dict(zip(classes, counts.tolist(), strict=True))
-
-
-def augmented_sheet(dataset: Dataset, config: Config) -> Image.Image:
+def augmented_sheet(dataset: Dataset, config: Config, draw: Draw) -> Image.Image:
     """Training samples as the model would get them, with their labels drawn on."""
     split, augment = next(iter(dataset.splits.values())), config.augment
     masks, tile = bool(split.objects.has_mask.any()), config.tiles.size

@@ -16,6 +16,7 @@ _LATER_PROBLEMS = [
 ]  # fmt: skip
 
 ADDED_KEYS: dict[str, Any] = {
+    "task": "instances",
     "compile": False,
     "size_buckets": None,
     "size": "small",

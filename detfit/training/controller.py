@@ -17,6 +17,7 @@ from detfit.loading.batches import RankBatch
 from detfit.loading.step_plan import Timeline
 from detfit.messages import listing, logger
 from detfit.runs.state import RunState
+from detfit.tasks.task import task_of
 from detfit.training.guards import Guard, Verdict
 from detfit.training.monitor import is_maximised
 from detfit.training.step import StepResult
@@ -158,7 +159,8 @@ class RunController(Checkpoint):
         if is_best:
             state.best_score, state.best_step = score, step
         state.last_validation, state.stale_validations = logged, 0 if is_best else state.stale_validations + 1
-        shown = {key: f"{key} {logged[key]:.3f}" for key in ("val/bbox_ap", "val/segm_ap", monitor) if key in logged}
+        headlines = [f"val/{name}" for name in task_of(self._config).headlines]
+        shown = {key: f"{key} {logged[key]:.3f}" for key in (*headlines, monitor) if key in logged}
         when = f"epoch {epoch + 1}/{self._config.epochs}"
         if settings.every_steps:
             when += f" step {step}"

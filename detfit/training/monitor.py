@@ -4,8 +4,8 @@ import re
 
 from detfit.config.schema import Config
 from detfit.config.targets import class_of
+from detfit.tasks.task import task_of
 
-_COCO_SCORE = re.compile(r"val/(.*/)?(bbox|segm)_a[pr]")
 _LOSS = re.compile(r"loss(es)?(?![a-z])", re.IGNORECASE)
 
 
@@ -13,7 +13,7 @@ def is_maximised(config: Config) -> bool:
     """Under `val.mode=auto` the metric decides. The name of a class or a source after it plays no part."""
     if config.val.mode != "auto":
         return config.val.mode == "max"
-    if _COCO_SCORE.match(config.monitor):
+    if config.monitor.rpartition("/")[2] in task_of(config).metric_names:
         return True
     scope, _, name = config.monitor.partition("/")
     metric = name.partition("/")[0]

@@ -7,7 +7,7 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from detfit.evaluation.scoring import METRIC_NAMES
+from detfit.tasks.instances.metrics.scoring import METRIC_NAMES
 from harness import checkpoint, rows, run
 from tests.helpers import USER_CODE, edit_json
 

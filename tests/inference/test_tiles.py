@@ -11,13 +11,14 @@ from torchvision.ops import masks_to_boxes
 from detfit.config.schema import Tiles
 from detfit.datasets.masks import polygon_rle, rle_edges
 from detfit.images import blocks
-from detfit.inference.detect import RowCollector, detect
+from detfit.inference.detect import by_view, detect
 from detfit.loading.augment import TransformParams
 from detfit.loading.batches import InferenceBatches
 from detfit.loading.views import views_of
 from detfit.report.drawing import shapes_of_rows
 from detfit.structures.batches import Instances
 from detfit.structures.geometry import Resize
+from detfit.tasks.merging import RowCollector
 from harness import differences, run
 
 TILES = Tiles(size=200, overlap=0.25, whole_image=0.1)
@@ -46,9 +47,9 @@ def found_in(outlines, masks, tiles=TILES):
     for number, outline in enumerate(outlines, 1):
         ImageDraw.Draw(image).polygon(outline, fill=(number, 255, 0))
     batches = InferenceBatches([(560, 700)], lambda _: image, Resize("longest", 200, tile=200), 4, tiles=tiles)
-    collector, done = RowCollector(tiles.overlap), {}
+    collector, done = RowCollector("instances", tiles.overlap), {}
     for item in map(batches.__getitem__, range(len(batches))):
-        done |= collector.add(item, detect(Oracle(masks), item, "32-true", torch.device("cpu")))
+        done |= collector.add(by_view(item, detect(Oracle(masks), item, "32-true", torch.device("cpu"))))
     owners = np.asarray(image)[..., 0]
     truth = [coco_mask.encode(np.asfortranarray(owners == n, np.uint8)) for n in range(1, len(outlines) + 1)]
     if masks:

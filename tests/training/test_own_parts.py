@@ -3,6 +3,7 @@
 import functools
 import random
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,12 +19,13 @@ from detfit.config.compose import compose
 from detfit.config.objects import overrides_for
 from detfit.datasets.coco_json import truth_rows
 from detfit.datasets.intake import load_dataset
-from detfit.inference.validation import score_split
 from detfit.loading.augment import TransformParams
 from detfit.loading.own_datasets import read_own_dataset
 from detfit.loading.samples import SampleReader
 from detfit.loading.transforms import own_transforms, transformed
 from detfit.structures.geometry import Resize
+from detfit.tasks.own_metrics import own_metrics
+from detfit.tasks.task import task_of
 from detfit.training.callbacks import check_callbacks
 from detfit.training.optim.optimizer import build_optimizer, try_optimizer
 from detfit.training.optim.schedule import build_schedule, try_schedule
@@ -254,10 +256,11 @@ def test_metrics_get_every_image_with_its_truth(given, dataset):
     try_metrics(config, dataset)
     truth = truth_rows(dataset.splits["val"], True)
     perfect = [row | {"score": 1.0} for row in truth]
-    found = score_split(dataset, "val", perfect, list(range(9)), ["segm"], "hotcoco", config.val.metrics).as_metrics()
-    assert (found["val/totals/images"], found["val/totals/objects"]) == (9, len(truth))
-    assert found["val/totals/pixels"] == pytest.approx(sum(row["area"] for row in truth), rel=0.02)
-    assert 0 < found["val/overlap/iou"] <= 1
+    inputs = partial(task_of(config).metric_inputs, dataset.splits["val"], perfect, list(range(9)))
+    found = own_metrics(config.val.metrics, dataset.classes, inputs)
+    assert (found["totals/images"], found["totals/objects"]) == (9, len(truth))
+    assert found["totals/pixels"] == pytest.approx(sum(row["area"] for row in truth), rel=0.02)
+    assert 0 < found["overlap/iou"] <= 1
 
 
 @pytest.mark.parametrize(("metric", "says"), [(lambda p, t: "good", "gave 'good'"), (lambda p, t: p["x"], "TypeError")])

@@ -13,11 +13,12 @@ from torchmetrics.detection import MeanAveragePrecision
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from benchmarks.measuring import Figures, Options, at_least, at_most, in_fresh_process, in_turns
-from detfit.evaluation.errors import find_errors
-from detfit.evaluation.rows import detection_rows
-from detfit.evaluation.scoring import Truth, score
+from detfit.inference.detect import as_arrays
 from detfit.structures.batches import Instances
 from detfit.structures.rows import Row
+from detfit.tasks.instances.metrics.errors import find_errors
+from detfit.tasks.instances.metrics.scoring import Truth, score
+from detfit.tasks.instances.rows import detection_rows
 
 IMAGES, DETECTIONS, OBJECTS, SIZE = 5, 100, 10, (1500, 2000)
 
@@ -60,7 +61,7 @@ def _stock(found: list[Instances], truths: list[list[Row]]) -> float:
 
 
 def _detfit(found: list[Instances], truths: list[list[Row]]) -> float:
-    rows = [row for position, item in enumerate(found) for row in detection_rows(item, position, SIZE, SIZE)]
+    rows = [row for position, item in enumerate(found) for row in detection_rows(as_arrays(item), position, SIZE, SIZE)]
     truth = Truth(["a", "b"], [SIZE] * IMAGES, [row for image in truths for row in image], DETECTIONS)
     find_errors(truth.rows, rows, range(IMAGES))
     return [score(truth, rows, kind, range(IMAGES), "hotcoco") for kind in ("bbox", "segm")][1].metrics["ap"]

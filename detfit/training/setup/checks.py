@@ -14,11 +14,11 @@ from detfit.datasets.index import Split
 from detfit.distributed.topology import Topology
 from detfit.distributed.workers import require_shared_memory
 from detfit.errors import UserError
-from detfit.evaluation.scoring import METRIC_NAMES
 from detfit.loading.flip_pairs import flipped_labels, require_safe_flips
 from detfit.messages import logger
 from detfit.models.build import takes_backbone
 from detfit.structures.geometry import Resize
+from detfit.tasks.task import task_of
 from detfit.training.callbacks import check_callbacks
 
 
@@ -62,14 +62,14 @@ def check_dataset(config: Config, dataset: Dataset) -> None:
     dataset.require_trainable(config.model.masks)
     flipped_labels(dataset.classes, config.augment)  # for its errors
     require_safe_flips(dataset.classes, config)
-    kinds, sources = ("bbox", "segm") if config.model.masks else ("bbox",), dataset.splits["val"].sources
+    task, sources = task_of(config), dataset.splits["val"].sources
     scopes = ["val", *(f"val/{source.name}" for source in sources if len(sources) > 1)]
-    logged = [f"{scope}/{kind}_{name}" for scope in scopes for kind in kinds for name in METRIC_NAMES]
-    logged += [f"val/{kind}_ap/{name}" for kind in kinds for name in dataset.classes]
-    others = r"val/best_f1(_threshold)?|train/(lr|grad_norm)|(train|val)/loss(_\w+)?"
+    logged = [f"{scope}/{name}" for scope in scopes for name in task.metric_names]
+    logged += [f"val/{metric}/{name}" for metric in task.class_metric_names for name in dataset.classes]
+    others = r"train/(lr|grad_norm)|(train|val)/loss(_\w+)?"
     # Users' own code can log any name, which shows only at the first validation.
     if config.monitor not in logged and not re.fullmatch(others, config.monitor) and not targets_in(config.plain()):
-        raise UserError(f"val.monitor={config.val.monitor} is never logged. Use val/{kinds[-1]}_ap or the like.")
+        raise UserError(f"val.monitor={config.val.monitor} is never logged. Use val/{task.headlines[-1]} or the like.")
 
 
 def check_shared_memory(

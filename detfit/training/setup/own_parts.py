@@ -1,5 +1,7 @@
 """Trying a user's parts on one sample, so that a mistake shows before any rank starts."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torchvision.ops import box_area, masks_to_boxes
@@ -10,8 +12,6 @@ from detfit.datasets.coco_json import truth_rows
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.index import Split
 from detfit.errors import UserError
-from detfit.evaluation.own_metrics import own_metrics
-from detfit.evaluation.scoring import Truth
 from detfit.images.decoding import UnreadableImageError
 from detfit.loading.augment import TransformParams
 from detfit.loading.samples import SampleReader
@@ -20,6 +20,8 @@ from detfit.loading.transforms import Transform, own_transforms
 from detfit.messages import logger
 from detfit.structures.batches import ImageTruth, Instances, Sample
 from detfit.structures.geometry import Resize
+from detfit.tasks.own_metrics import own_metrics
+from detfit.tasks.task import task_of
 
 _SEEDS = 12  # so that a transform with a probability of a quarter is all but sure to act once
 
@@ -46,8 +48,8 @@ def try_metrics(config: Config, dataset: Dataset) -> None:
         return
     split, masks = dataset.splits["val"], config.model.masks
     split = split.keep_images(np.arange(len(split)) == _with_objects(split, masks)[0])
-    truth = Truth(dataset.classes, [split.size(0)], truth_rows(split, masks), dataset.max_detections)
-    own_metrics(config.val.metrics, truth, [row | {"score": 1.0} for row in truth.rows], [0], masks)
+    rows = [row | {"score": 1.0} for row in truth_rows(split, masks)]
+    own_metrics(config.val.metrics, dataset.classes, partial(task_of(config).metric_inputs, split, rows, [0]))
 
 
 def _with_objects(split: Split, masks: bool) -> list[int]:

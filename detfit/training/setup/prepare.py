@@ -9,13 +9,12 @@ from detfit.config.fields import Kind
 from detfit.config.inherit import changes, typed_so_far
 from detfit.config.schema import Config
 from detfit.datasets.dataset import Dataset
-from detfit.datasets.intake import announce, load_dataset
+from detfit.datasets.intake import announce
 from detfit.datasets.scaling_choice import settle_scaling
 from detfit.datasets.splits.leaks import training_fingerprints, without_trained_images
 from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
 from detfit.errors import UserError
-from detfit.loading.own_datasets import read_own_dataset
 from detfit.loading.step_plan import Sharding, Timeline, images_per_epoch, repeats_for, steps_per_epoch
 from detfit.messages import counted, logger
 from detfit.models import build
@@ -31,6 +30,7 @@ from detfit.runs.records import SYSTEM, append_rows
 from detfit.runs.resume import StartingPoint, find_start
 from detfit.runs.state import RunState, TrainResult
 from detfit.storage import writing_to
+from detfit.tasks.task import task_of
 from detfit.training.optim.freezing import frozen_parameters
 from detfit.training.optim.optimizer import try_optimizer
 from detfit.training.optim.schedule import try_schedule
@@ -66,7 +66,7 @@ def prepare(
     if topology.gpus:
         require_working_driver()
 
-    dataset = load_dataset(config.data, read_own=read_own_dataset)
+    dataset = task_of(config).load_dataset(config.data)
     if checkpoint is None:
         dataset = settle_scaling(dataset, request.auto_keys)
     announce(dataset)
@@ -138,7 +138,7 @@ def plan_run(request: Request, dataset: Dataset, network: dict[str, Any] | None,
     dataset.require_trainable(masks=False)
     earlier = initial.config if (initial := _initial_checkpoint(config)) else None
     default = build.resize_for(config, ModelSpec([], [], 0, network=network))
-    plan = make_plan(config, request.auto_keys, dataset, default, on_gpu, earlier)
+    plan = make_plan(config, request.auto_keys, task_of(config).rules, dataset, default, on_gpu, earlier)
     return plan._replace(config=plan.config.storing(config.interpolations))
 
 

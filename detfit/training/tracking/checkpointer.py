@@ -12,15 +12,15 @@ from detfit.config.schema import Save
 from detfit.datasets.dataset import Dataset
 from detfit.distributed import collectives
 from detfit.distributed.activity import Activity
-from detfit.evaluation.result import Evaluation
 from detfit.loading.step_plan import Timeline
-from detfit.report.findings import findings
 from detfit.report.page import never_fatal, write_page
 from detfit.runs.checkpoints import LAST, CheckpointFolder
 from detfit.runs.folder import FINDINGS, how_to_resume
 from detfit.runs.records import SYSTEM, read_rows, sampled_metrics
 from detfit.runs.state import Position, RunState
 from detfit.storage import write_json
+from detfit.tasks.evaluation import Evaluation
+from detfit.tasks.task import sections_of
 from detfit.training.step import StepResult
 from detfit.training.tracking.recorder import Recorder
 from detfit.training.tracking.uploader import Uploader
@@ -89,7 +89,7 @@ class Checkpointer(Callback):
 
     def keep_findings(self, evaluation: Evaluation, step: int) -> None:
         with self.activity.during("saving", long_call=True), never_fatal():
-            found = findings(evaluation, self.dataset, "val") | {"step": step}
+            found = evaluation.findings(self.dataset, "val") | {"step": step}
             write_json(self.recorder.run_dir / FINDINGS, found, indent=None)
 
     def _write_report(self, step: int) -> None:
@@ -98,6 +98,6 @@ class Checkpointer(Callback):
         if state.stopped_early:
             status += " Stopped early."
         with never_fatal():
-            found = json.loads((folder / FINDINGS).read_bytes()) if (folder / FINDINGS).exists() else None
+            found = sections_of(json.loads((folder / FINDINGS).read_bytes())) if (folder / FINDINGS).exists() else None
             rows = sampled_metrics(folder, _CHARTED_STEPS), read_rows(folder / SYSTEM)
             write_page(folder, status, found, self.dataset.problems.rows(), *rows)

@@ -9,13 +9,13 @@ import torch
 from detfit.config.compose import compose
 from detfit.datasets.coco_json import truth_rows
 from detfit.datasets.intake import load_dataset
-from detfit.inference.validation import score_split
 from detfit.loading.batches import TrainingBatches
 from detfit.loading.samples import SampleReader
 from detfit.loading.step_plan import Sharding, StepPlan, Timeline
 from detfit.models.build import ModelSpec, build_detector, describe_network
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures.geometry import Resize
+from detfit.tasks.instances.evaluation import score_split
 from harness import TINY, checkpoint, run
 from tests import tiny_hub
 from tests.helpers import CLASSES, USER_CODE, edit_json

@@ -9,21 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from detfit.evaluation.scoring import Truth, in_parts, run_engine
 from detfit.structures.rows import Row
-
-Interval = tuple[float, float]
+from detfit.tasks.instances.metrics.scoring import Truth, in_parts, run_engine
 
 _RECALLS = np.linspace(0, 1, 101)
-_MANY_IMAGES = 500  # from here on the interval is narrow, and fewer resamples find it well enough
 _LONG_CURVE = 500  # from here on it is quicker to look up the recalls in the curve than the curve in the recalls
 _VALUES_AT_ONCE = 2**19  # the arrays then stay in the processor's cache
-
-
-def draw_counts(images: int) -> np.ndarray:
-    """(resamples, images): how often each is drawn. Always the same, so that two models meet the same resamples."""
-    resamples = 1000 if images < _MANY_IMAGES else 200
-    return np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), resamples).astype(np.float32)
 
 
 def resampled_ap(
@@ -44,12 +35,6 @@ def resampled_ap(
         total += _class_ap(matched, own, objects.clip(min=1))
         classes += objects > 0
     return (total / np.where(classes, classes, np.nan))[resamples.ravel()]
-
-
-def interval(resampled: np.ndarray) -> Interval | None:
-    """The middle 95%. None if there is no truth."""
-    values = resampled[~np.isnan(resampled)]
-    return tuple(np.percentile(values, [2.5, 97.5]).tolist()) if len(values) else None
 
 
 def _class_ap(matched: list[dict[str, Any]], counts: np.ndarray, objects: np.ndarray) -> np.ndarray:

@@ -13,9 +13,9 @@ from pycocotools import mask as coco_mask
 from scipy.sparse import coo_array  # type: ignore[import-untyped]
 from scipy.sparse.csgraph import connected_components  # type: ignore[import-untyped]
 
-from detfit.evaluation.overlaps import boxes_of, find_overlaps
 from detfit.structures.geometry import Size
 from detfit.structures.rows import Row
+from detfit.tasks.instances.metrics.overlaps import boxes_of, find_overlaps
 
 _MOST_PAIRS = 250_000  # of a detection and an object, in an image that stays whole
 _ROWS_OF_A_PART = 200

@@ -4,18 +4,17 @@ import contextlib
 import io
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import hotcoco
 import numpy as np
 from pycocotools import coco, cocoeval
 from pycocotools import mask as coco_mask
 
-from detfit.evaluation.crowded import divide, is_crowded, surest
+from detfit.config.schema import Engine
 from detfit.structures.geometry import Size
 from detfit.structures.rows import Row
-
-Engine = Literal["hotcoco", "pycocotools"]
+from detfit.tasks.instances.metrics.crowded import divide, is_crowded, surest
 
 METRIC_NAMES = (
     "ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large",

@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import detfit
-from detfit.evaluation.label_issues import find_label_issues
+from detfit.tasks.instances.metrics.label_issues import find_label_issues
 from tests.helpers import coco, write_text
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from detfit.evaluation.errors import NOTHING, find_errors
+from detfit.tasks.instances.metrics.errors import NOTHING, find_errors
 
 
 def row(x, label=0, **more):

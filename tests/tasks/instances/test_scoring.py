@@ -15,14 +15,15 @@ import detfit
 from detfit.commands import evaluate, request_for
 from detfit.datasets.masks import rle_pixels
 from detfit.errors import UserError
-from detfit.evaluation.rows import detection_rows, mask_rle
-from detfit.evaluation.scoring import METRIC_NAMES
-from detfit.inference.validation import score_split
+from detfit.inference.detect import as_arrays
 from detfit.loading.augment import TransformParams
 from detfit.loading.batches import InferenceBatches
 from detfit.loading.samples import SampleReader
 from detfit.structures.batches import Instances
 from detfit.structures.geometry import Resize
+from detfit.tasks.instances.evaluation import score_split
+from detfit.tasks.instances.metrics.scoring import METRIC_NAMES
+from detfit.tasks.instances.rows import detection_rows, mask_rle
 from tests.helpers import coco, load, write_text
 
 engines = pytest.mark.parametrize("engine", ["hotcoco", "pycocotools"])
@@ -70,7 +71,7 @@ def test_the_truth_scores_1_after_the_real_resize_pad_and_decode(shapes, rule):
         for position, size in zip(batch.positions, batch.sizes, strict=True):
             target = reader.target(position, TransformParams.plain(split.size(position), resize)).instances()
             found = Instances(target.boxes, target.labels, target.masks.float(), torch.ones(len(target)))
-            predictions += detection_rows(found, position, size, split.size(position))
+            predictions += detection_rows(as_arrays(found), position, size, split.size(position))
     metrics = score_split(dataset, "val", predictions, list(range(9)), ("bbox", "segm"), "hotcoco").as_json()
     assert (metrics["bbox_ap"], metrics["segm_ap"]) == pytest.approx((1, 1))
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import detfit
-from detfit.evaluation import resampling
-from detfit.evaluation.scoring import Truth, score
+from detfit.tasks.evaluation import draw_counts, interval
+from detfit.tasks.instances.metrics import resampling
+from detfit.tasks.instances.metrics.scoring import Truth, score
 from harness import run
 from tests.helpers import coco, write_text
 
@@ -31,7 +32,7 @@ def test_a_resample_has_the_ap_that_pycocotools_gives_for_copies_of_its_images(v
     monkeypatch.setattr(resampling, "_VALUES_AT_ONCE", values_at_once)
     truth, found = boxes(np.random.default_rng(0), 14, quality=0.7)
     images = list(range(1, 14))
-    counts = np.vstack([np.ones(13), resampling.draw_counts(13)[:6]])
+    counts = np.vstack([np.ones(13), draw_counts(13)[:6]])
     for own, ap in zip(counts, resampling.resampled_ap(truth, found, "bbox", images, counts), strict=True):
         drawn = np.repeat(images, own.astype(int))
         rows, copies = (
@@ -45,8 +46,8 @@ def test_a_resample_has_the_ap_that_pycocotools_gives_for_copies_of_its_images(v
 def test_the_interval_narrows_with_the_root_of_the_images():
     def width(images):
         truth, found = boxes(np.random.default_rng(images), images, quality=0.7)
-        values = resampling.resampled_ap(truth, found, "bbox", range(images), resampling.draw_counts(images))
-        low, high = resampling.interval(values)
+        values = resampling.resampled_ap(truth, found, "bbox", range(images), draw_counts(images))
+        low, high = interval(values)
         assert low < score(truth, found, "bbox", range(images), "hotcoco").metrics["ap"] < high
         return high - low
 
@@ -55,9 +56,9 @@ def test_the_interval_narrows_with_the_root_of_the_images():
 
 def test_without_truth_there_is_no_interval_and_without_detections_it_is_zero():
     truth, found = boxes(np.random.default_rng(0), 8, quality=1)
-    counts, empty = resampling.draw_counts(8), Truth(truth.classes, truth.sizes, [], 100)
-    assert resampling.interval(resampling.resampled_ap(empty, found, "bbox", range(8), counts)) is None
-    assert resampling.interval(resampling.resampled_ap(truth, [], "bbox", range(8), counts)) == (0, 0)
+    counts, empty = draw_counts(8), Truth(truth.classes, truth.sizes, [], 100)
+    assert interval(resampling.resampled_ap(empty, found, "bbox", range(8), counts)) is None
+    assert interval(resampling.resampled_ap(truth, [], "bbox", range(8), counts)) == (0, 0)
 
 
 def results_file(name, shifts):

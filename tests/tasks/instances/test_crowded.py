@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
-from detfit.evaluation import crowded, resampling
-from detfit.evaluation.errors import find_errors
-from detfit.evaluation.label_issues import find_label_issues
-from detfit.evaluation.overlaps import find_overlaps
-from detfit.evaluation.scoring import Truth, in_parts, score
+from detfit.tasks.evaluation import draw_counts
+from detfit.tasks.instances.metrics import crowded, resampling
+from detfit.tasks.instances.metrics.errors import find_errors
+from detfit.tasks.instances.metrics.label_issues import find_label_issues
+from detfit.tasks.instances.metrics.overlaps import find_overlaps
+from detfit.tasks.instances.metrics.scoring import Truth, in_parts, score
 
 
 def scene(count, side, images=3, masks=False):
@@ -42,7 +43,7 @@ def test_an_image_in_parts_gives_the_numbers_of_the_whole(monkeypatch, kind, eng
     truth, found = scene(120, 300, masks=kind == "segm")
 
     def numbers():
-        resampled = resampling.resampled_ap(truth, found, kind, [0, 2], resampling.draw_counts(2))
+        resampled = resampling.resampled_ap(truth, found, kind, [0, 2], draw_counts(2))
         return score(truth, found, kind, [0, 2], engine), resampled
 
     whole, resampled = numbers()

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detfit.evaluation.errors import by_image
-from detfit.evaluation.overlaps import boxes_of, find_overlaps
-from detfit.structures.rows import Row
+from detfit.structures.rows import Row, by_image
+from detfit.tasks.instances.metrics.overlaps import boxes_of, find_overlaps
 
 _LEAST_SCORE = 0.5
 _SAME_OBJECT_IOU = 0.5

@@ -1,13 +1,13 @@
 """Where a model goes wrong, at one score threshold. Boxes match from an IoU of a half."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from detfit.evaluation.overlaps import boxes_of, find_overlaps
-from detfit.structures.rows import Row
+from detfit.structures.rows import Row, by_image
+from detfit.tasks.instances.metrics.overlaps import boxes_of, find_overlaps
 
 _LEAST_IOU = 0.5
 NOTHING = -1
@@ -25,14 +25,6 @@ class Errors:
     @property
     def f1(self) -> float:
         return 2 * self.precision * self.recall / (self.precision + self.recall or 1)
-
-
-def by_image(rows: Iterable[Row]) -> dict[int, list[Row]]:
-    """Detections come surest first."""
-    grouped = defaultdict(list)
-    for row in sorted(rows, key=lambda row: -row.get("score", 0)):
-        grouped[row["image_id"]].append(row)
-    return grouped
 
 
 def find_errors(

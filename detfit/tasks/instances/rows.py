@@ -5,37 +5,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from pycocotools import mask as coco_mask
 
-from detfit.structures.batches import Instances
+from detfit.structures.detections import Detections
 from detfit.structures.geometry import Size
 from detfit.structures.rows import Row
 
 
 def detection_rows(
-    found: Instances, position: int, resized: Size, original: Size, region: Sequence[int] | None = None
+    found: Detections, position: int, resized: Size, original: Size, region: Sequence[int] | None = None
 ) -> list[Row]:
     """`resized` is the size at which the model saw `region` (x1 y1 x2 y2), which is the whole image unless given.
 
     Masks become RLE here and now, so that no image-sized mask is ever held.
     """
     x1, y1, x2, y2 = region or (0, 0, *original[::-1])
-    found = found.to("cpu")
-    assert found.scores is not None
-    found = found[torch.isfinite(found.boxes).all(dim=1) & torch.isfinite(found.scores)]
-    assert found.scores is not None
+    finite = np.isfinite(found.boxes).all(axis=1) & np.isfinite(found.scores)
+    found = Detections._make(None if array is None else array[finite] for array in found)
     scale, origin = np.tile([(x2 - x1) / resized[1], (y2 - y1) / resized[0]], 2), np.tile([x1, y1], 2)
-    corners = (origin + found.boxes.double().numpy() * scale).clip(origin, (x2, y2) * 2)
+    corners = (origin + found.boxes * scale).clip(origin, (x2, y2) * 2)
     boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(3)
     rows = [
         {"image_id": position, "category_id": label, "bbox": box, "score": score}
         for label, box, score in zip(found.labels.tolist(), boxes.tolist(), found.scores.tolist(), strict=True)
     ]
     if found.masks is not None:
-        all_of_it = np.tile([x1, y1, x2, y2], (len(found), 1))
-        spans = all_of_it if found.mask_regions is None else origin + found.mask_regions.double().numpy() * scale
-        for row, mask, span in zip(rows, found.masks.float().nan_to_num().numpy(), spans, strict=True):
+        all_of_it = np.tile([x1, y1, x2, y2], (len(rows), 1))
+        spans = all_of_it if found.mask_regions is None else origin + found.mask_regions * scale
+        for row, mask, span in zip(rows, np.nan_to_num(found.masks.astype(np.float32, copy=False)), spans, strict=True):
             row["segmentation"] = mask_rle(mask, span, original)
     return rows
 

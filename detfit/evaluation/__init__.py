@@ -1,1 +1,0 @@
-"""Predictions -> COCO rows -> metrics. Pure functions."""

@@ -1,0 +1,1 @@
+"""A box, a class and perhaps a mask for each object, scored as COCO does."""

@@ -1,0 +1,1 @@
+"""COCO's AP with its interval, and the mistakes behind it."""

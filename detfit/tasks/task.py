@@ -1,0 +1,91 @@
+"""All that the trainer and the commands know of a task. Its losses are its models' own (`Detector.losses`)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, ClassVar
+
+from PIL import Image
+
+from detfit.config.data import Data
+from detfit.config.schema import Config, Engine
+from detfit.datasets.dataset import Dataset
+from detfit.datasets.index import Split
+from detfit.datasets.intake import load_dataset
+from detfit.loading.own_datasets import read_own_dataset
+from detfit.planning.rules import Rule
+from detfit.report.drawing import Shape, shapes_of_rows
+from detfit.report.sections import Sections
+from detfit.structures.rows import Row
+from detfit.tasks.evaluation import Evaluation
+from detfit.tasks.own_metrics import MetricInputs
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """Truth and predictions are COCO rows in every task: a class, a box and perhaps a mask."""
+
+    masks: bool  # whether the model predicts them
+
+    rules: ClassVar[Sequence[Rule]]  # that plan its recipe
+    evaluation_files: ClassVar[Sequence[str]] = ()  # what `Evaluation.write_files` writes
+
+    def load_dataset(self, data: Data, with_validation: bool = True) -> Dataset:
+        """The images with this task's targets."""
+        return load_dataset(data, with_validation, read_own_dataset)
+
+    @abstractmethod
+    def statistics(self, split: Split, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """The tables of `check`, by their keys in its JSON."""
+
+    @property
+    @abstractmethod
+    def headlines(self) -> list[str]:
+        """The main scores, which training prints."""
+
+    @property
+    @abstractmethod
+    def metric_names(self) -> list[str]:
+        """All scores of a split, each the better the higher."""
+
+    @property
+    @abstractmethod
+    def class_metric_names(self) -> list[str]:
+        """Those that each class has."""
+
+    @abstractmethod
+    def evaluate(
+        self, dataset: Dataset, split: str, rows: list[Row], images: list[int], engine: Engine, threshold: float | None
+    ) -> Evaluation:
+        """Score the predicted `rows` on these images. Without a `threshold`, the best one for them is found."""
+
+    @abstractmethod
+    def metric_inputs(self, split: Split, rows: list[Row], images: list[int]) -> MetricInputs:
+        """What a user's own metric gets."""
+
+    @staticmethod
+    @abstractmethod
+    def sections(findings: dict[str, Any]) -> Sections:
+        """What the report shows of `Evaluation.findings`."""
+
+    @staticmethod
+    @abstractmethod
+    def draw(image: Image.Image, shapes: Iterable[Shape], classes: Sequence[str]) -> Image.Image:
+        """A copy of the image with true or predicted objects on it."""
+
+    def draw_rows(self, image: Image.Image, rows: Iterable[Row], classes: Sequence[str]) -> Image.Image:
+        return self.draw(image, shapes_of_rows(rows, (image.height, image.width)), classes)
+
+
+def task_of(config: Config) -> Task:
+    return _task_class(config.task)(config.model.masks)
+
+
+def sections_of(findings: dict[str, Any]) -> Sections:
+    """Findings of format 1 name no task."""
+    return _task_class(findings.get("task", "instances")).sections(findings)
+
+
+def _task_class(name: str) -> type[Task]:
+    return import_module(f"detfit.tasks.{name}.task").TASK
