@@ -44,7 +44,6 @@ def atomic_link(source: Path, path: Path) -> None:
         partial.hardlink_to(source)
         _publish(partial, path)
     except OSError:
-        partial.unlink(missing_ok=True)
         atomic_copy(source, path)
     finally:
         partial.unlink(missing_ok=True)
@@ -70,9 +69,13 @@ def with_ending(path: Path, ending: str) -> Path:
     return path.with_name(f"{name[: room - len(digest) - 1].decode(errors='ignore')}~{digest}{ending}")
 
 
-def write_json(path: Path, value: object, indent: int | None = 2) -> None:
+def write_file(path: Path, content: bytes) -> None:
     with atomic_write(path) as file:
-        file.write(json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n")
+        file.write(content)
+
+
+def write_json(path: Path, value: object, indent: int | None = 2) -> None:
+    write_file(path, json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n")
 
 
 def make_folder(path: Path, key: str) -> None:
@@ -94,7 +97,7 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 def cannot_write(path: Path, cause: BaseException) -> OutageError:
-    advice = "Earlier checkpoints are intact. Make room or mend the disk, then resume."
+    advice = "What was saved before is intact. Make room or mend the disk, then resume or run the command again."
     return OutageError(f"Cannot write {path}: {getattr(cause, 'strerror', None) or first_line(cause)}. {advice}")
 
 

@@ -5,11 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import tenacity
+
 from detfit.distributed.activity import Activity
 from detfit.errors import UserError, first_line
 from detfit.messages import logger
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 5
+_PAUSES = tenacity.wait_exponential(multiplier=0.25, max=5)  # in seconds
 _SLOW_CALL_SECONDS = 30
 _SECONDS_AFTER_A_SIGNAL = 8  # schedulers kill a job some 30 s after they have signalled it
 
@@ -19,7 +21,7 @@ class Background:
 
     def __init__(self, name: str) -> None:
         self._name, self._progress_at = name, 0.0
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
         self._calls: deque[Callable[[], object]] = deque()
         self._added = threading.Semaphore(0)
         self._closed = threading.Event()
@@ -61,26 +63,19 @@ class Background:
         return outage_seconds if self._failure else max(outage_seconds, _SLOW_CALL_SECONDS)
 
     def _work(self) -> None:
-        while self._added.acquire() and not self._closed.is_set():
-            pause = _FIRST_PAUSE_SECONDS
-            while not self._succeeds(self._calls[0]):
-                if self._closed.wait(pause):
+        while self._added.acquire():
+            for attempt in tenacity.Retrying(wait=_PAUSES, sleep=self._closed.wait, after=self._note_failure):
+                if self._closed.is_set():
                     return
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                with attempt:
+                    self._calls[0]()
+            if self._failure:
+                logger.info(f"{self._name} works again.")
+            self._failure = None
             self.note_progress()
             self._calls.popleft()
 
-    def _succeeds(self, call: Callable[[], object]) -> bool:
-        try:
-            call()
-        except Exception as error:
-            is_news, self._failure = type(error) is not type(self._failure), error
-            if is_news:
-                logger.warning(
-                    f"{self._name} fails: {self.cause.rstrip('.')}. Training goes on, and it is tried again."
-                )
-            return False
-        if self._failure:
-            logger.info(f"{self._name} works again.")
-        self._failure = None
-        return True
+    def _note_failure(self, state: tenacity.RetryCallState) -> None:
+        earlier, self._failure = self._failure, state.outcome.exception() if state.outcome else None
+        if type(self._failure) is not type(earlier):
+            logger.warning(f"{self._name} fails: {self.cause.rstrip('.')}. Training goes on, and it is tried again.")

@@ -15,7 +15,7 @@ from detfit.runs.identity import IDENTITY, Contents, Identity, require_empty_or_
 from detfit.runs.lease import LEASE_PREFIX
 from detfit.runs.locks import locked
 from detfit.runs.records import METRICS, SYSTEM
-from detfit.storage import OUTPUT_MARKER, atomic_write, make_folder
+from detfit.storage import OUTPUT_MARKER, make_folder, write_file
 
 CONFIG, REPORT = "config.yaml", "report.html"
 FINDINGS = ".findings.json"  # of the best validation, for the report
@@ -82,13 +82,11 @@ def claimed(folder: Path, key: str, require_free: Callable[[], None]) -> Iterato
 
 
 def write_identity(folder: Path, run: Identity) -> None:
-    with atomic_write(folder / IDENTITY) as file:
-        file.write(run.to_json())
+    write_file(folder / IDENTITY, run.to_json())
 
 
 def write_config(folder: Path, config: Config) -> None:
-    with atomic_write(folder / CONFIG) as file:
-        file.write(yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True).encode())
+    write_file(folder / CONFIG, yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True).encode())
 
 
 def how_to_resume(run_dir: Path, step: int) -> str:

@@ -11,7 +11,7 @@ import filelock
 
 from detfit.errors import UserError
 from detfit.messages import logger
-from detfit.storage import OUTPUT_MARKER, atomic_write, make_folder, remove_partial_files
+from detfit.storage import OUTPUT_MARKER, make_folder, remove_partial_files, write_file
 
 _LOCK, _HOLDER = f"{OUTPUT_MARKER}.lock", f"{OUTPUT_MARKER}.holder"
 _LOCK_WAIT_SECONDS = 2  # the processes of a killed job take a moment to go
@@ -30,8 +30,7 @@ def locked(folder: Path, key: str) -> Iterator[None]:
         except (OSError, NotImplementedError) as error:
             logger.warning(f"{folder} cannot be locked ({error}). Take care that no second run writes to it.")
         holder = f"pid {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
-        with atomic_write(folder / _HOLDER) as file:
-            file.write(holder.encode())
+        write_file(folder / _HOLDER, holder.encode())
         try:
             yield
         finally:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import urlsplit
 
 from detfit.errors import OutageError, UserError
 from detfit.messages import logger
@@ -18,7 +17,7 @@ from detfit.runs.identity import IDENTITY, Contents, Identity, require_empty_or_
 from detfit.runs.lease import LEASE_PREFIX, Lease
 from detfit.runs.records import SYSTEM
 from detfit.runs.state import Position
-from detfit.runs.store import Store, is_url
+from detfit.runs.store import Store, file_name, is_url
 from detfit.storage import OUTPUT_MARKER, PARTIAL_SUFFIX, cache_folder
 
 _CHECKPOINTS = (f"checkpoints/{BEST}", f"checkpoints/{LAST}")
@@ -131,7 +130,7 @@ def local_copy(location: str) -> Path:
     for name in ("", *_CHECKPOINTS):
         if version := store.version(name):
             key = hashlib.sha256(f"{location} {name} {version}".encode()).hexdigest()[:32]
-            copy = cache_folder() / "downloads" / key / Path(name or urlsplit(location).path).name
+            copy = cache_folder() / "downloads" / key / file_name(name or location)
             if not copy.exists():
                 store.download(name, copy)
             return copy

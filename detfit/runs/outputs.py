@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from detfit.errors import DetfitError
 from detfit.runs.folder import claimed, contents_of, new_folder
 from detfit.runs.identity import Contents, require_empty_or_own
 from detfit.runs.locks import mark_as_output
-from detfit.storage import OUTPUT_MARKER, atomic_write, make_folder
+from detfit.storage import OUTPUT_MARKER, atomic_write, make_folder, writing_to
 
 _STAGING = f"{OUTPUT_MARKER}.staging"
 _NEW_OR_EMPTY = "Set output to a new or empty folder."
@@ -58,7 +57,7 @@ def require_new_file(path: Path, remedy: str = "Choose a name under which nothin
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """The file that `output` names. It appears once it is whole, unless another has taken its name by then."""
     make_folder(path.parent, "output")
-    with _writing_to(path), atomic_write(path) as file:
+    with writing_to(path), atomic_write(path) as file:
         yield file
         require_new_file(path)
 
@@ -69,7 +68,7 @@ def staged(folder: Path) -> Iterator[Path]:
     staging = folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)  # left by a kill
     try:
-        with _writing_to(folder):
+        with writing_to(folder):
             staging.mkdir()
             yield staging
             names = sorted(entry.name for entry in staging.iterdir())
@@ -79,11 +78,3 @@ def staged(folder: Path) -> Iterator[Path]:
                 (staging / name).rename(folder / name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-
-
-@contextmanager
-def _writing_to(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DetfitError(f"Cannot write to {path}: {error}. Mend that, and run the command again.") from error

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from detfit.storage import atomic_write
+from detfit.storage import write_file
 
 Record = dict[str, Any]
 
@@ -65,9 +65,8 @@ def copy_records(source: Path, folder: Path, step: int, epochs_closed: int, vali
     metrics = _content(source / METRICS)
     saved = next((metrics[:end] + b"\n" for row, end in _from_the_end(metrics) if is_saved(row)), b"")
     events = [row for row in read_rows(source / SYSTEM) if source == folder or row["step"] <= step]
-    for name, content in ((METRICS, saved), (SYSTEM, _as_lines(events))):
-        with atomic_write(folder / name) as file:
-            file.write(content)
+    write_file(folder / METRICS, saved)
+    write_file(folder / SYSTEM, _as_lines(events))
 
 
 def _content(path: Path) -> bytes:

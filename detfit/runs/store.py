@@ -4,10 +4,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn, TypeVar
+from urllib.parse import urlsplit
 
 import fsspec
 
@@ -25,6 +26,11 @@ _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
 
 def is_url(location: str) -> bool:
     return "://" in location
+
+
+def file_name(location: str) -> str:
+    """Of a path or a URL. A signed URL ends in its signature."""
+    return Path(urlsplit(location).path if is_url(location) else location).name
 
 
 def stoppable() -> AbstractContextManager[None]:
@@ -50,46 +56,26 @@ class Store:
 
     def names(self) -> list[str]:
         """Of the files and folders directly in it. A file has its own name."""
-
-        def listed() -> list[str]:
-            with suppress(FileNotFoundError):
-                entries = self._files.ls(self._path(), detail=True)
-                # An object store may list an empty object that stands for the folder.
-                entries = [e for e in entries if e["name"].rstrip("/") != self._path() or e["size"]]
-                return sorted(Path(entry["name"]).name for entry in entries)
-            return []
-
-        return self._ask(listed)
+        entries = self._ask_if_there(lambda: self._files.ls(self._path(), detail=True)) or []
+        # An object store may list an empty object that stands for the folder.
+        return sorted(Path(e["name"]).name for e in entries if e["name"].rstrip("/") != self._path() or e["size"])
 
     def version(self, name: str = "") -> str | None:
         """Changes with a file's content. None if there is no such file."""
-
-        def of_file() -> str | None:
-            with suppress(FileNotFoundError):
-                if self._files.info(self._path(name))["type"] == "file":
-                    return str(self._files.ukey(self._path(name)))
+        found = self._ask_if_there(lambda: self._files.info(self._path(name)))
+        if found is None or found["type"] != "file":
             return None
-
-        return self._ask(of_file)
+        return self._ask_if_there(lambda: str(self._files.ukey(self._path(name))))
 
     def read(self, name: str) -> bytes | None:
-        def content() -> bytes | None:
-            with suppress(FileNotFoundError):
-                return self._files.cat_file(self._path(name))
-            return None
-
-        return self._ask(content)
+        return self._ask_if_there(lambda: self._files.cat_file(self._path(name)))
 
     def write(self, name: str, content: bytes) -> None:
         """A reader may see a part of it."""
         self._ask(lambda: self._files.pipe_file(self._path(name), content))
 
     def remove(self, name: str, seconds: float | None = None) -> None:
-        def delete() -> None:
-            with suppress(FileNotFoundError):
-                self._files.rm_file(self._path(name))
-
-        self._ask(delete, seconds)
+        self._ask_if_there(lambda: self._files.rm_file(self._path(name)), seconds)
 
     def upload(self, file: BinaryIO, name: str) -> None:
         """The file gets its name only once it is whole."""
@@ -136,6 +122,14 @@ class Store:
             target.write(block)
             self._heard = time.monotonic()
             self._on_block()
+
+    def _ask_if_there(self, request: Callable[[], T], seconds: float | None = None) -> T | None:
+        try:
+            return self._ask(request, seconds)
+        except OutageError as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                return None
+            raise
 
     def _ask(self, request: Callable[[], T], seconds: float | None = None) -> T:
         answer: Future[T] = Future()

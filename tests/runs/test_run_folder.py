@@ -120,7 +120,7 @@ def test_a_newer_format_is_refused(stopped):
 def test_a_full_disk_does_not_cost_the_previous_checkpoint(stopped):
     trouble = fault("Trouble", what="fill_disk", where="saving", rank=0)
     output = run("train", "resume=run", "guards.outage_seconds=0.3", *trouble, expect=1).output
-    assert "Earlier checkpoints are intact" in output and "Traceback" not in output
+    assert "What was saved before is intact" in output and "Traceback" not in output
     assert checkpoint(stopped)["global_step"] == 6
     assert list(stopped.glob("checkpoints/.*")) == []
 
