@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -30,7 +29,7 @@ from detfit.models.build import resize_for
 from detfit.models.precision import configure_kernels, resolve_precision
 from detfit.models.pretrained import matching_classes
 from detfit.runs.outputs import output_folder
-from detfit.runs.store import is_url
+from detfit.runs.store import file_name
 from detfit.storage import write_json, writing_to
 from detfit.structures.rows import Row
 from detfit.tasks.evaluation import Evaluation
@@ -87,12 +86,9 @@ class ModelEvaluation(Stages[EvalJob, dict[str, Any]]):
         baseline = _open_results(path, selection, known, model.config) if path and other is None else other
         theirs = known if baseline is None else baseline.classes
         shared, left_out = _shared_classes(known, theirs), int((~selection.scored).sum())
-        folder = held.enter_context(
-            output_folder(model.config.run_dir, "eval", (*outputs_of(model.config), PREDICTIONS))
-        )
-        return EvalJob(
-            model, self.checkpoint or "a pretrained model", folder, dataset, split, left_out, baseline, shared
-        )
+        files, subject = (*outputs_of(model.config), PREDICTIONS), self.checkpoint or "a pretrained model"
+        folder = held.enter_context(output_folder(model.config.run_dir, "eval", files))
+        return EvalJob(model, subject, folder, dataset, split, left_out, baseline, shared)
 
     def run(self, job: EvalJob, context: RankContext) -> dict[str, Any]:
         return _predict_and_score(job, context)
@@ -116,16 +112,14 @@ def evaluate_results(config: Config, annotations: Path, predictions: str, baseli
     shared = _shared_classes(results[0].classes, results[-1].classes)
     with output_folder(config.run_dir, "eval", outputs_of(config)) as folder:
         own, *others = (_score_results(r.rows, dataset, "val", list(range(len(everything))), config) for r in results)
-        return write_evaluation(
-            dataset, "val", folder, predictions, own, Baseline(others[0], shared) if others else None
-        )
+        compared = Baseline(others[0], shared) if others else None
+        return write_evaluation(dataset, "val", folder, predictions, own, compared)
 
 
 def _score_results(rows: list[Row], dataset: Dataset, split: str, images: list[int], config: Config) -> Evaluation:
     has_masks = dataset.splits[split].objects.has_mask.any() and (not rows or any("segmentation" in r for r in rows))
-    return replace(task_of(config), masks=bool(has_masks)).evaluate(
-        dataset, split, rows, images, config.val.engine, None
-    )
+    task = replace(task_of(config), masks=bool(has_masks))
+    return task.evaluate(dataset, split, rows, images, config.val.engine, None)
 
 
 def _open_results(path: str, selection: Selection, classes: list[str], config: Config) -> Results:
@@ -147,8 +141,7 @@ def _shared_classes(classes: list[str], baselines: list[str]) -> list[str]:
 
 
 def _is_results(location: str) -> bool:
-    path = urlsplit(location).path if is_url(location) else location  # a signed URL ends in its signature
-    return path.lower().endswith(".json")
+    return file_name(location).lower().endswith(".json")
 
 
 def _predict_and_score(job: EvalJob, context: RankContext) -> dict[str, Any]:

@@ -49,10 +49,8 @@ def write_evaluation(
         verdicts += [_verdict(name, found) for name, found in differences.items()]
         if not differences:
             verdicts.append("There are too few images to compare with the baseline.")
-    status, sections = (
-        " ".join([f"Evaluation of {subject}.", *verdicts]),
-        sections_of(evaluation.findings(dataset, split)),
-    )
+    status = " ".join([f"Evaluation of {subject}.", *verdicts])
+    sections = sections_of(evaluation.findings(dataset, split))
     print("\n".join([table(evaluation.table_rows()), *verdicts]), flush=True)
     with writing_to(folder):
         write_json(folder / _METRICS, content)

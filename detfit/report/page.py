@@ -11,7 +11,7 @@ from detfit.errors import first_line
 from detfit.messages import logger, printable
 from detfit.report.charts import Chart, line_chart
 from detfit.report.sections import Listing, Sections
-from detfit.storage import atomic_write
+from detfit.storage import write_file
 
 Rows = Sequence[dict[str, Any]]
 
@@ -60,8 +60,7 @@ def write_page(
         problems=problems,
         listings=listings,
     )
-    with atomic_write(folder / "report.html") as file:
-        file.write(page.encode())
+    write_file(folder / "report.html", page.encode())
 
 
 def _run_charts(metrics: Rows, system: Rows, sections: Sections | None) -> list[Chart | None]:

@@ -59,10 +59,8 @@ class InstanceEvaluation(Evaluation):
                 break
             objects = [row for row in truth[position] if not row["iscrowd"]]
             sure = [row for row in found[position] if errors.threshold is not None and row["score"] >= errors.threshold]
-            name, drawn = (
-                dataset.splits[split].name(position),
-                pictures(dataset, split, position, (objects, sure), draw),
-            )
+            name = dataset.splits[split].name(position)
+            drawn = pictures(dataset, split, position, (objects, sure), draw)
             worst.append({"name": name, "missed": missed, "false_alarms": false_alarms, "pictures": drawn})
         return {
             "task": "instances",
