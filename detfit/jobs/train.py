@@ -60,7 +60,7 @@ class _Training(Stages[Job, TrainResult]):
                 add_to_import_path(job.config.config_dir)
                 dataset = task_of(job.config).load_dataset(job.config.data)
                 dataset = without_trained_images(dataset, job.trained_on, job.config.data)
-                job = replace(job, dataset=limited_data(dataset, job.config))
+                job = replace(job, dataset=limited_data(dataset, job.config.trainer, job.config.batch_size))
             fingerprint = flatten(job.dataset.fingerprint())
         require_same(fingerprint, "dataset", "Give every node the same copy of it.")
         return job

@@ -14,6 +14,7 @@ from detfit.config.schema import (
     Config,
     CustomBackbone,
     CustomModel,
+    Freezing,
     RcnnModel,
     TimmBackbone,
     TorchvisionModel,
@@ -184,7 +185,7 @@ def _construct(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
 
 def _network(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
     settings, classes, most = config.model, spec.classes, spec.max_detections
-    backbone = _backbone(config, pretrained) if takes_backbone(config) else None
+    backbone = _backbone(config.backbone, pretrained) if takes_backbone(config) else None
     if isinstance(settings, RcnnModel):
         backbone = timm_backbone("resnet50", False, None) if backbone is None else backbone
         return Rcnn(backbone, len(classes), most, settings)
@@ -201,8 +202,7 @@ def _network(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
     return model
 
 
-def _backbone(config: Config, pretrained: bool) -> Any:
-    settings = config.backbone
+def _backbone(settings: Freezing, pretrained: bool) -> Any:
     if isinstance(settings, CustomBackbone):
         backbone = instantiate(settings, **({} if pretrained else {"pretrained": False}))
     elif isinstance(settings, TimmBackbone):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from urllib.parse import urlsplit
 
 from detfit.errors import OutageError, UserError
 from detfit.runs.checkpoints import LAST, Checkpoint, CheckpointFolder, read_checkpoint
@@ -13,7 +12,7 @@ from detfit.runs.folder import REPORT, claimed, is_mirror, require_own_folder, r
 from detfit.runs.identity import Identity
 from detfit.runs.mirror import Mirror, local_copy
 from detfit.runs.records import METRICS, last_saved_step
-from detfit.runs.store import is_url
+from detfit.runs.store import file_name, is_url
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def find_start(
         if is_mirror(Path(resume)):
             return _from_mirror(f"file://{resume}", run_dir, mirror, held)
         return _from_path(Path(resume), run_dir, held)
-    if urlsplit(resume).path.endswith(".ckpt"):
+    if file_name(resume).endswith(".ckpt"):
         return _branch(_resumable(local_copy(resume)), run_dir, held)
     return _from_mirror(resume, run_dir, mirror, held)
 

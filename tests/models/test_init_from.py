@@ -7,14 +7,14 @@ import torch
 
 from detfit.errors import UserError
 from detfit.models.build import ModelSpec, build_detector
-from detfit.training.setup.prepare import initial_weights
+from detfit.training.setup.origin import Origin
 from harness import checkpoint
 from tests.helpers import CLASSES, tiny_config, tiny_model
 
 
-def started_from(path, classes=CLASSES):
-    config, spec = tiny_config(f"init_from={path}"), ModelSpec(classes, [], 100)
-    return build_detector(config, spec, initial_weights(config, spec)).state_dict()
+def started_from(path, classes=CLASSES, settings=()):
+    initial = Origin.read(str(path)).weights(classes, None)
+    return build_detector(tiny_config(*settings), ModelSpec(classes, [], 100), initial).state_dict()
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "model.", "_orig_mod.", "module.model._orig_mod."])
@@ -80,12 +80,7 @@ def test_another_backbone_starts_from_its_own_weights(tmp_path, before, after, s
     published = timm.create_model(after).state_dict()
     torch.save({name: tensor + 1 for name, tensor in published.items()}, tmp_path / "backbone.pth")
     settings = f"backbone.name={after}", "backbone.weights=backbone.pth"
-    own, config, spec = (
-        tiny_model(*settings).state_dict(),
-        tiny_config(*settings, "init_from=old.pth"),
-        ModelSpec(CLASSES, [], 100),
-    )
-    weights = build_detector(config, spec, initial_weights(config, spec)).state_dict()
+    own, weights = tiny_model(*settings).state_dict(), started_from("old.pth", settings=settings)
     assert torch.equal(weights["backbone.body.layer1.0.bn1.running_var"], published["layer1.0.bn1.running_var"] + 1)
     for name, tensor in weights.items():
         is_new = name.startswith("backbone.") or (name.startswith("fpn.") and not same_pyramid)

@@ -19,7 +19,7 @@ from detfit.models.timm_backbones import timm_backbone
 from detfit.structures.batches import Batch, Sample
 from detfit.structures.geometry import Resize
 from detfit.training.setup.checks import check_settings
-from detfit.training.setup.prepare import initial_weights
+from detfit.training.setup.origin import Origin
 from harness import checkpoint, run
 from tests import tiny_hub
 
@@ -182,7 +182,9 @@ def test_init_from_loads_all_of_a_torchvision_checkpoint_as_model_weights_does(t
     stock = detection.maskrcnn_resnet50_fpn_v2().state_dict()
     torch.save(stock, tmp_path / "coco.pth")
     config, spec = compose(["model=mask_rcnn_r50_coco", "init_from=coco.pth"]).config, ModelSpec(classes, [], 100)
-    weights = build_detector(config, spec, initial_weights(config, spec)).state_dict()
+    weights = build_detector(
+        config, spec, Origin.read("coco.pth").weights(classes, pretrained_classes(config, None))
+    ).state_dict()
     assert "loaded 363 of 363 tensors" in messages[0]
     assert torch.equal(weights["fpn.layer_blocks.0.0.weight"], stock["backbone.fpn.layer_blocks.0.0.weight"])
     head = "roi_heads.box_predictor.cls_score.weight"

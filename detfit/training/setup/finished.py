@@ -6,7 +6,6 @@ from pathlib import Path
 from detfit.config.schema import Config
 from detfit.distributed.activity import Activity
 from detfit.distributed.retry import RetryPolicy
-from detfit.messages import logger
 from detfit.runs.checkpoints import Checkpoint
 from detfit.runs.folder import write_config
 from detfit.runs.identity import Identity
@@ -22,24 +21,26 @@ from detfit.training.tracking.loggers import build_logger
 from detfit.training.tracking.uploader import Uploader
 
 
-def already_done(start: StartingPoint, checkpoint: Checkpoint, config: Config, held: ExitStack) -> TrainResult | None:
+def why_done(checkpoint: Checkpoint, epochs: int, stop_at_step: int | None) -> str | None:
     state, step = checkpoint.state, checkpoint.step
-    if state.is_finished(config.epochs):
-        how = (
-            "It stopped early; go on from it with init_from." if state.stopped_early else "A larger epochs extends it."
-        )
-        logger.info(f"The run is already finished, at step {step}. {how}")
-    elif config.stop_at_step is not None and config.stop_at_step <= step:
-        logger.info(f"The run is at step {step}, so stop_at_step={config.stop_at_step} is reached.")
-    else:
-        return None
-    config, lease, _ = occupy(start, config, held)
+    if state.stopped_early:
+        return f"The run is already finished, at step {step}. It stopped early; go on from it with init_from."
+    if state.is_finished(epochs):
+        return f"The run is already finished, at step {step}. A larger epochs extends it."
+    if stop_at_step is not None and stop_at_step <= step:
+        return f"The run is at step {step}, so stop_at_step={stop_at_step} is reached."
+    return None
+
+
+def finish(start: StartingPoint, checkpoint: Checkpoint, config: Config, held: ExitStack) -> TrainResult:
+    lease = Lease(start.run.id)
+    config, _ = occupy(start, config, lease, held)
     folder = Path(str(config.run_dir))
     if start.source_folder != folder:
         with writing_to(folder):
             write_config(folder, config)
     deliver(folder, start.run, checkpoint.position, config, lease)
-    return TrainResult.of(folder, step, state, config.epochs)
+    return TrainResult.of(folder, checkpoint.step, checkpoint.state, config.epochs)
 
 
 def deliver(folder: Path, run: Identity, saved: Position, config: Config, lease: Lease) -> None:

@@ -22,7 +22,6 @@ class Job:
     config: Config
     typed_keys: list[str]
     dataset: Dataset
-    fingerprint: dict[str, Any]
     trained_on: list[str]
     spec: ModelSpec
     timeline: Timeline
@@ -30,6 +29,10 @@ class Job:
     state: RunState
     first_step: int = 0
     checkpoint: Path | None = None
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        return self.dataset.fingerprint()
 
     @property
     def run_dir(self) -> Path:

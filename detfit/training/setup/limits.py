@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from detfit.config.schema import BuiltinLogger, Config
+from detfit.config.schema import BuiltinLogger, Config, Trainer
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.index import Split
 
@@ -18,12 +18,12 @@ def as_dev_run(config: Config) -> Config:
     return config.model_copy(update={"epochs": 1, "trainer": trainer} | unheard)
 
 
-def limited_data(dataset: Dataset, config: Config) -> Dataset:
-    splits, settings = dict(dataset.splits), config.trainer
+def limited_data(dataset: Dataset, settings: Trainer, batch_size: int) -> Dataset:
+    splits = dict(dataset.splits)
     if settings.overfit_batches:
-        splits["val"] = splits["train"] = _some(splits["train"], settings.overfit_batches, config.batch_size)
+        splits["val"] = splits["train"] = _some(splits["train"], settings.overfit_batches, batch_size)
     if settings.limit_val_batches:
-        splits["val"] = _some(splits["val"], settings.limit_val_batches, config.batch_size)
+        splits["val"] = _some(splits["val"], settings.limit_val_batches, batch_size)
     return replace(dataset, splits=splits)
 
 

@@ -18,12 +18,11 @@ from detfit.runs.store import Store
 from detfit.storage import writing_to
 
 
-def occupy(start: StartingPoint, config: Config, held: ExitStack) -> tuple[Config, Lease, Path | None]:
-    """Returns the config with its `run_dir`, the lease on the mirror, and the checkpoint's path in the folder.
+def occupy(start: StartingPoint, config: Config, lease: Lease, held: ExitStack) -> tuple[Config, Path | None]:
+    """Returns the config with its `run_dir`, and the checkpoint's path in the folder.
 
     The mirror comes first, so that its refusal leaves the folder as it was.
     """
-    lease = Lease(start.run.id)
     if config.save.mirror:
         _claim_mirror(config.save.mirror, start, lease, held)
     folder = start.folder
@@ -32,7 +31,7 @@ def occupy(start: StartingPoint, config: Config, held: ExitStack) -> tuple[Confi
     config = config.model_copy(update={"run_dir": str(folder)})
     note_as_own(config)
     with writing_to(folder):
-        return config, lease, restore_folder(start, folder, config)
+        return config, restore_folder(start, folder, config)
 
 
 def _claim_mirror(url: str, start: StartingPoint, lease: Lease, held: ExitStack) -> None:

@@ -62,16 +62,12 @@ def continue_from(
     """The timeline and the state to continue with, after any change of data or extension."""
     old, step = checkpoint.timeline, checkpoint.step
     timeline, state = replace(old, epochs=config.epochs), replace(checkpoint.state)
-    if fingerprint != checkpoint.fingerprint:
-        _refuse_changed_data(checkpoint.fingerprint, fingerprint, config.allow_data_change)
-        if fingerprint["train"] != checkpoint.fingerprint["train"]:
-            timeline = Timeline(steps_per_epoch, config.epochs, origin_step=step, origin_epoch=old.epoch_of(step))
-            logger.warning(f"The training data changed. The current epoch starts over on the new data, at step {step}.")
-        if fingerprint["val"] != checkpoint.fingerprint["val"]:
-            state = replace(state, best_score=None, best_step=None, stale_validations=0)
-            logger.warning(
-                "The validation data changed, so earlier scores do not compare. The next one becomes the best."
-            )
+    if fingerprint["train"] != checkpoint.fingerprint["train"]:
+        timeline = Timeline(steps_per_epoch, config.epochs, origin_step=step, origin_epoch=old.epoch_of(step))
+        logger.warning(f"The training data changed. The current epoch starts over on the new data, at step {step}.")
+    if fingerprint["val"] != checkpoint.fingerprint["val"]:
+        state = replace(state, best_score=None, best_step=None, stale_validations=0)
+        logger.warning("The validation data changed, so earlier scores do not compare. The next one becomes the best.")
     if timeline.total_steps != old.total_steps:
         schedule = build_schedule(config.optim)
         before, after = (config.optim.lr * schedule(step, t.total_steps) for t in (old, timeline))
@@ -82,13 +78,13 @@ def continue_from(
     return timeline, state
 
 
-def _refuse_changed_data(old: dict[str, Any], new: dict[str, Any], allowed: bool) -> None:
+def refuse_changed_data(old: dict[str, Any], new: dict[str, Any], allowed: bool) -> None:
     if old["classes"] != new["classes"]:
         raise UserError(
             f"The dataset's classes changed from [{listing(old['classes'], 30)}] to [{listing(new['classes'], 30)}]. "
             "Point data.root at the run's dataset, or start a new run from the weights with init_from."
         )
-    if allowed:
+    if allowed or old == new:
         return
     lines = []
     for split in (split for split in ("train", "val") if old[split] != new[split]):
