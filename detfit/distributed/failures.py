@@ -4,16 +4,17 @@ import json
 import os
 import socket
 import sys
-import threading
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import Literal, NoReturn
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from detfit.distributed.threads import in_thread
 from detfit.distributed.watchdog import Hang
 from detfit.errors import BrokenJobError, DetfitError, StoppedError, UserError, first_line, is_short_of_memory
 
@@ -42,18 +43,13 @@ def claim_failure(store: dist.Store, failure: DetfitError) -> Claim:
     """Record the job's failure unless one is there: later ones are only its consequences."""
     kind = next((name for name, kind in _KINDS.items() if isinstance(failure, kind)), None)
     text = json.dumps([os.getpid(), kind, str(failure), vars(failure)])
-    answers: list[Claim] = []
-
-    def claim() -> None:
-        try:
-            answers.append("first" if store.compare_set(_FAILURE_KEY, "", text).decode() == text else "later")
-        except dist.DistError:
-            answers.append("store gone")
-
-    thread = threading.Thread(target=claim, daemon=True)
-    thread.start()
-    thread.join(timeout=2)
-    return answers[0] if answers else "store silent"
+    try:
+        recorded = in_thread(partial(store.compare_set, _FAILURE_KEY, "", text)).result(timeout=2)
+    except dist.DistError:
+        return "store gone"
+    except TimeoutError:
+        return "store silent"
+    return "first" if recorded.decode() == text else "later"
 
 
 def recorded_failure(store: dist.Store) -> DetfitError | None:

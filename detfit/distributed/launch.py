@@ -10,10 +10,10 @@ import pickle
 import signal
 import socket
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -29,6 +29,7 @@ from detfit.distributed.failures import as_failure, claim_failure, recorded_fail
 from detfit.distributed.machine import usable_cores
 from detfit.distributed.network import GLOO_INTERFACE
 from detfit.distributed.rank import RankContext, connected
+from detfit.distributed.threads import in_thread
 from detfit.distributed.topology import Topology
 from detfit.distributed.watchdog import Hang, Watchdog
 from detfit.errors import BrokenJobError, DetfitError, StoppedError
@@ -104,7 +105,7 @@ def launch(work: Callable[[RankContext], T], topology: Topology, hang_seconds: f
                 rank.hand_over(payload)
             del payload
             _supervise(ranks, store, hang_seconds)
-            return ranks[0].result()
+            return ranks[0].answer.result(timeout=10)
     except BrokenJobError as error:
         error.step = max(rank.last_seen()[0] for rank in ranks)
         if received:  # whoever sent the signal wants no restart
@@ -120,7 +121,6 @@ class _RankProcess:
         self._pipe, far_end = processes.Pipe()
         self._whereabouts = processes.RawArray("c", b"0 set-up".ljust(64, b"\0"))
         context = RankContext(topology, rank, rank, 0, Activity(self._whereabouts))
-        self._results: list[Any] = []
         arguments = (signals.Parent(), _rank_main, context, far_end, port, threads_for_each(context.topology))
         self.process = processes.Process(target=signals.run_as_child, args=arguments, name=f"Rank {context.rank}")
         self.process.start()
@@ -129,17 +129,11 @@ class _RankProcess:
     def hand_over(self, payload: bytes) -> None:
         """From a thread, because a rank reads only after its imports, and may die or freeze before."""
 
-        def exchange(unsent: list[bytes]) -> None:
-            with suppress(EOFError, OSError):
-                self._pipe.send_bytes(unsent.pop())
-                self._results.append(self._pipe.recv())
+        def exchange(unsent: list[bytes]) -> Any:
+            self._pipe.send_bytes(unsent.pop())
+            return self._pipe.recv()
 
-        self._thread = threading.Thread(target=exchange, args=([payload],), daemon=True)
-        self._thread.start()
-
-    def result(self) -> Any:
-        self._thread.join(timeout=10)
-        return self._results[0]
+        self.answer = in_thread(partial(exchange, [payload]))
 
     def last_seen(self) -> tuple[int, str]:
         """The step and the phase."""

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from detfit.config.compose import as_override, compose
-from detfit.distributed.external import run_as_rank
 from detfit.distributed.memory_usage import MB
 from detfit.distributed.topology import Topology
 from detfit.doctor import probes
@@ -78,9 +77,8 @@ def all_reduce(trials: Trials) -> Finding:
         "Run again with NCCL_DEBUG=INFO. Within a node, try NCCL_P2P_DISABLE=1. Between nodes, open the ports and "
         "name the interface in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."
     )
-    work = partial(run_as_rank, probes.time_all_reduce, hang_seconds=trials.hang_seconds)
     try:
-        found = trials.run("all_reduce", trials.all, work)[0]
+        found = trials.run("all_reduce", trials.all, partial(probes.time_all_reduce, trials.hang_seconds))[0]
     except TrialError as error:
         return Finding("failed", "the ranks cannot exchange a tensor", remedy=f"{error}\n{remedy}")
     summary = f"{found['gb_per_second']:.2f} GB/s over {found['backend']}"
@@ -162,12 +160,11 @@ def peak_memory(trials: Trials) -> Finding:
 
 
 def stuck_rank(trials: Trials) -> Finding:
-    """Each launcher keeps watch in its own way, so these ranks start as those of `train` do."""
     _short_run(trials, "all", trials.all)
     limit = max(4, math.ceil(trials.seconds["all"]))  # no honest pause is longer than that whole run
     stall, said = "+callbacks.stall={_target_:detfit.doctor.probes.Stall}", "The run ended without an error."
     try:
-        _short_run(trials, "stuck", trials.all_as_launched, stall, f"guards.hang_seconds={limit}")
+        _short_run(trials, "stuck", trials.all, stall, f"guards.hang_seconds={limit}")
     except TrialError as error:
         said = str(error)
     stuck, named = trials.all.ranks - 1, [int(rank) for rank in re.findall(r"Rank (\d+) is (?:stuck|silent)", said)]
@@ -247,7 +244,7 @@ def _timed_run(trials: Trials) -> tuple[str, int, dict[str, float]]:
         f"image_size={size}", f"batch_size={images * ranks}", f"stop_at_step={steps}", "logger=none", data,
         f"+callbacks.stopwatch={{_target_:detfit.doctor.probes.Stopwatch,warm_up_steps:{warm_up}}}",
     )  # fmt: skip
-    run = trials.train("timed", trials.supervisor.forked(trials.given), *recipe)
+    run = trials.train("timed", trials.given, *recipe, "guards.restarts=0")
     by_rank = json.loads((run / "stopwatch.json").read_text())
     worst = {key: max(own[key] for own in by_rank) for key in by_rank[0]}
     return f"mask_rcnn, {backbone}, {size} px, ranks: {ranks}", images * ranks, worst

@@ -16,6 +16,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from detfit.config.schema import Config
 from detfit.distributed import collectives, machine
+from detfit.distributed.external import run_as_rank
+from detfit.distributed.launch import launch
 from detfit.distributed.memory_usage import MB
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import Topology
@@ -45,7 +47,12 @@ def describe_devices(topology: Topology) -> dict[str, Any]:
     return {"models": [gpu.name for gpu in gpus], "bf16": gpus[0].major >= 8}
 
 
-def time_all_reduce(context: RankContext, _: object) -> dict[str, Any]:
+def time_all_reduce(hang_seconds: float, topology: Topology) -> dict[str, Any]:
+    start_ranks = run_as_rank if topology.launcher else launch
+    return start_ranks(_time_all_reduce, topology, hang_seconds)
+
+
+def _time_all_reduce(context: RankContext, *_: object) -> dict[str, Any]:
     ranks = context.topology.ranks
     values = torch.full((_BUCKET_BYTES // 4,), context.rank + 1.0, device=context.device)
     collectives.sum_in_place(values)

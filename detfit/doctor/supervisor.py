@@ -1,14 +1,13 @@
-"""Running each trial in fresh processes, so that a crash or a hang ends only that trial.
+"""Running each trial in a fresh process, so that a crash or a hang ends only that trial.
 
-The process that the user or a launcher started is never a rank, and never touches a GPU. So it can fork a trial's
-ranks, which spares each the seconds of importing torch. Under torchrun or SLURM every process forks one, and rank 0's
-leads: it sends each trial to the others through the launcher's store, which works even where no collective does.
+The process that the user or a launcher started is never a rank, and never touches a GPU, so it can fork. Its child
+runs the trial as a command would. Under torchrun or SLURM every process forks one, and rank 0's leads: it sends each
+trial to the others through the launcher's store, which works even where no collective does.
 """
 
 import multiprocessing
 import os
 import pickle
-import socket
 import sys
 import tempfile
 import time
@@ -18,7 +17,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import count
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +25,11 @@ import torch.distributed as dist
 
 from detfit.distributed import signals
 from detfit.distributed.external import meet
-from detfit.distributed.topology import Launcher, Topology
+from detfit.distributed.topology import Topology
 from detfit.errors import DetfitError, first_line
 from detfit.messages import exit_now
 
 _GRACE_SECONDS = 10
-_LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -61,27 +58,15 @@ class Supervisor:
             by_node = launcher.one_per_node
             self.rank, self._processes = (launcher.node, topology.nodes) if by_node else (launcher.rank, topology.ranks)
             self._store, _ = meet(replace(launcher, rank=self.rank), self._processes, wait_seconds)
-        port = (listener := socket.create_server((_LOOPBACK, 0))).getsockname()[1]
-        self._own_store = dist.TCPStore(
-            _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        self._as_launcher = Launcher("doctor", 0, 0, 0, _LOOPBACK, port)
         self._threads = torch.get_num_threads()
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
 
-    def forked(self, topology: Topology) -> Topology:
-        """The same ranks. Where no launcher has a process for them, this process takes the place of one."""
-        return replace(topology, launcher=topology.launcher or self._as_launcher)
-
     def run(self, trial: Trial, topology: Topology) -> list[Outcome]:
         """Runs the trial in a child for each of the launcher's processes, or in one child if `topology` has none."""
-        everywhere = topology.launcher not in (None, self._as_launcher)
+        everywhere = topology.launcher is not None
         number = self._send((trial, everywhere))  # the others hear of every trial, so they know how long to wait
-        deadline, own = time.monotonic() + trial.seconds + _GRACE_SECONDS, [topology]
-        if topology.launcher == self._as_launcher:
-            places = (replace(self._as_launcher, rank=n, local_rank=n) for n in range(topology.ranks))
-            own = [replace(topology, launcher=place) for place in places]
-        return self._in_children(trial, own) + (self._answers(number, deadline) if everywhere else [])
+        deadline, own = time.monotonic() + trial.seconds + _GRACE_SECONDS, self._in_child(trial, topology)
+        return [own, *self._answers(number, deadline)] if everywhere else [own]
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -110,8 +95,7 @@ class Supervisor:
                 trial, everywhere = order
                 longest = trial.seconds + _GRACE_SECONDS
                 if everywhere:
-                    (outcome,) = self._in_children(trial, [self._topology])
-                    _put(store, f"answer/{number}/{self.rank}", outcome)
+                    _put(store, f"answer/{number}/{self.rank}", self._in_child(trial, self._topology))
             except dist.DistError as error:
                 raise DetfitError(f"Rank {self.rank} lost rank 0: {first_line(error)}. See its output.") from None
 
@@ -133,28 +117,25 @@ class Supervisor:
             for rank, key in keys.items()
         ]
 
-    def _in_children(self, trial: Trial, topologies: list[Topology]) -> list[Outcome]:
+    def _in_child(self, trial: Trial, topology: Topology) -> Outcome:
         processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         with tempfile.TemporaryDirectory() as folder:
-            logs, children = [Path(folder, f"{n}.log") for n in range(len(topologies))], []
-            for topology, log in zip(topologies, logs, strict=True):
-                log.touch()
-                arguments = (trial, topology, log, os.getpid(), self._threads)
-                children.append(child := processes.Process(target=_child_main, args=arguments))
-                child.start()
-            deadline = time.monotonic() + trial.seconds
-            return [_outcome(child, log, deadline) for child, log in zip(children, logs, strict=True)]
+            (log := Path(folder, "trial.log")).touch()
+            arguments = (signals.Parent(), _child_main, trial, topology, log, self._threads)
+            child = processes.Process(target=signals.run_as_child, args=arguments)
+            child.start()
+            child.join(trial.seconds)
+            code = child.exitcode
+            child.kill()  # whatever it has started dies with it
+            child.join(_GRACE_SECONDS)
+            return _outcome(code, log)
 
 
 def _put(store: dist.Store, key: str, value: object) -> None:
     store.set(key, pickle.dumps(value))  # type: ignore[arg-type]  # it takes bytes too
 
 
-def _outcome(child: BaseProcess, log: Path, deadline: float) -> Outcome:
-    child.join(max(0, deadline - time.monotonic()))
-    code = child.exitcode
-    child.kill()  # whatever it has started dies with it
-    child.join(_GRACE_SECONDS)
+def _outcome(code: int | None, log: Path) -> Outcome:
     output = log.read_text("utf-8", errors="replace")
     if code == 0:
         return Outcome(True, output, pickle.loads(log.with_suffix(".pickle").read_bytes()))
@@ -165,8 +146,7 @@ def _outcome(child: BaseProcess, log: Path, deadline: float) -> Outcome:
     return Outcome(False, output)
 
 
-def _child_main(trial: Trial, topology: Topology, log: Path, parent_pid: int, threads: int) -> None:
-    signals.die_with(parent_pid)
+def _child_main(trial: Trial, topology: Topology, log: Path, threads: int) -> None:
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

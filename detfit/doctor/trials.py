@@ -59,9 +59,8 @@ class Trials:
     def __post_init__(self) -> None:
         gpu = self.given.gpus[:1]
         # A single device gets two ranks, so that there is something to compare.
-        self.all_as_launched = self.given if self.given.ranks > 1 else Topology(2, 2, 1, gpu * 2)
-        self.all = self.supervisor.forked(self.all_as_launched)
-        self.one = self.supervisor.forked(Topology(1, 1, 1, gpu))
+        self.all = self.given if self.given.ranks > 1 else Topology(2, 2, 1, gpu * 2)
+        self.one = Topology(1, 1, 1, gpu)
         self.most_seconds = self.hang_seconds + _SECONDS_OF_WORK  # a trial that takes longer is killed
         self.seconds: dict[str, float] = {}
         self._outcomes: dict[str, list[Outcome]] = {}

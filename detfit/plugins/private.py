@@ -9,7 +9,6 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from detfit.patching import replaced
@@ -21,19 +20,6 @@ if TYPE_CHECKING:
 def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
     """`wrapper` gets the original method before its arguments."""
     return replaced(owner, **{name: partial(wrapper, getattr(owner, name))})
-
-
-@contextmanager
-def instead_of_signal_handlers(trainer: "Trainer", register: Callable[[], None]) -> Iterator[None]:
-    """Switch off Lightning's SIGTERM handling, and call `register` where it would begin.
-
-    Its handler broadcasts from wherever the signal lands, which deadlocks against the collective in progress. Since
-    2.5.2 it also polls for the signal with one more broadcast and host read before every step.
-    """
-    with replaced(trainer._signal_connector, register_signal_handlers=register), ExitStack() as since_2_5_2:
-        if hasattr(loop := trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):
-            since_2_5_2.enter_context(replaced(loop, _broadcast_sigterm_tensor=lambda: None))
-        yield
 
 
 def set_received_sigterm(trainer: "Trainer", received: bool) -> None:
@@ -225,14 +211,6 @@ def timeout(strategy: Any) -> timedelta:
 
 def raise_timeout(strategy: Any, least: timedelta) -> None:
     strategy._timeout = max(strategy._timeout or least, least)
-
-
-def on_current_stream() -> AbstractContextManager[Any]:
-    """Lightning builds DDP on a side stream, and the nodes that accumulate gradients stay there.
-
-    Each backward pass then has the streams wait for each other at every parameter, and torch warns of it.
-    """
-    return replaced(torch.cuda, stream=nullcontext)
 
 
 def with_ddp_options(strategy: Any, **options: Any) -> AbstractContextManager[None]:

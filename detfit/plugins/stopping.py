@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn, Self
 from lightning_utilities.core.rank_zero import rank_zero_info
 
 from detfit.distributed import collectives, signals
+from detfit.distributed.private import instead_of_signal_handlers
 from detfit.errors import StoppedError
 from detfit.plugins import from_lightning, private
 from detfit.plugins.saving import save_last
@@ -26,7 +27,7 @@ class StopSignals(ExitStack):
         self._requeue_signal = getattr(self._environment, "requeue_signal", None) if requeues else None
 
     def __enter__(self) -> Self:
-        self.enter_context(private.instead_of_signal_handlers(self._trainer, self._listen))
+        self.enter_context(instead_of_signal_handlers(self._trainer, self._listen))
         return self
 
     def _listen(self) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from detfit.distributed import collectives
+from detfit.distributed.counting import CountingMixin
 from detfit.errors import UserError
 from detfit.plugins import from_lightning, private, user_code
-from detfit.plugins.counting import CountingMixin
 from detfit.plugins.gradients import ParameterUse
 from detfit.plugins.loader import GlobalBatchLoader
 from detfit.plugins.lockstep import Lockstep

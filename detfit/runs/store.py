@@ -1,9 +1,8 @@
 """Files at an fsspec URL. Every wait for the store has a time limit, and ends at a stop signal."""
 
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 import fsspec
 
 from detfit.distributed import signals
+from detfit.distributed.threads import in_thread
 from detfit.errors import DetfitError, OutageError, StoppedError, UserError, first_line
 from detfit.storage import PARTIAL_SUFFIX, atomic_write
 
@@ -51,7 +51,7 @@ class Store:
 
     def __init__(self, url: str, on_block: Callable[[], None] = lambda: None) -> None:
         self.url, self._on_block = url, on_block
-        self._request: threading.Thread | None = None
+        self._request: Future[Any] | None = None
         self._heard = 0.0
 
     def names(self) -> list[str]:
@@ -132,29 +132,20 @@ class Store:
             raise
 
     def _ask(self, request: Callable[[], T], seconds: float | None = None) -> T:
-        answer: Future[T] = Future()
-
-        def make_request() -> None:
-            try:
-                answer.set_result(request())
-            except Exception as error:  # each store's library has its own
-                answer.set_exception(error)
-
         self._wait(ANSWER_SECONDS)
-        self._request = threading.Thread(target=make_request, name="store", daemon=True)
-        self._request.start()
+        self._request = answer = in_thread(request)
         self._wait(seconds or ANSWER_SECONDS)
-        if (error := answer.exception()) and not isinstance(error, DetfitError):
+        if (error := answer.exception()) and not isinstance(error, DetfitError):  # each library has its own
             raise self._outage(first_line(error)) from error
         return answer.result()
 
     def _wait(self, seconds: float) -> None:
         self._heard = time.monotonic()
         with stoppable():
-            while self._request is not None and self._request.is_alive():
+            while self._request is not None and not self._request.done():
                 if time.monotonic() - self._heard > seconds:
                     raise self._outage(f"no answer in {seconds:g} s")
-                self._request.join(0.1)
+                wait([self._request], timeout=0.1)
 
     def _outage(self, cause: str) -> OutageError:
         return OutageError(

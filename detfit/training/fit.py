@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from detfit.distributed import workers
 from detfit.distributed.memory import MemoryMonitor
+from detfit.distributed.private import instead_of_signal_handlers
 from detfit.distributed.rank import RankContext
 from detfit.distributed.retry import RetryPolicy
 from detfit.inference.validation import Validation
@@ -31,7 +32,7 @@ from detfit.training.guards.memory import MemoryUseGuard
 from detfit.training.guards.out_of_memory import OutOfMemoryGuard
 from detfit.training.guards.steps import DriftGuard, NonFiniteGuard, UnreadableGuard
 from detfit.training.module import DetectionModule
-from detfit.training.private import seek, signals_left_alone, validation_on_request_only
+from detfit.training.private import seek, validation_on_request_only
 from detfit.training.setup.job import Job
 from detfit.training.setup.probe import probe
 from detfit.training.strategy import ConnectedDDP
@@ -105,7 +106,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
     seek(trainer, job.first_step, job.state.epochs_closed)
     stream = _training_stream(job, resize, context, retries)
     data = DetectionData(stream, timeline, validation, controller.validation_is_due, activity)
-    with signals_left_alone(trainer), validation_on_request_only(trainer):
+    with instead_of_signal_handlers(trainer), validation_on_request_only(trainer):
         trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
     require_delivered(controller.undelivered, job.run_dir, config.save.mirror)
     return TrainResult.of(job.run_dir, trainer.global_step, job.state, config.epochs)

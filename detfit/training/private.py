@@ -1,20 +1,12 @@
 """The private API of Lightning's loops that detfit's own trainer uses. tests/lightning/ fails when it changes."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
 from detfit.patching import replaced
-from detfit.plugins.private import instead_of_signal_handlers
-
-
-@contextmanager
-def signals_left_alone(trainer: Trainer) -> Iterator[None]:
-    with instead_of_signal_handlers(trainer, lambda: None):
-        yield
 
 
 def seek(trainer: Trainer, step: int, epoch: int) -> None:

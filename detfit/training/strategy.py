@@ -10,9 +10,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 from detfit.distributed import collectives
+from detfit.distributed.counting import CountingMixin
 from detfit.distributed.rank import RankContext
 from detfit.models.pretrained import read_tensor_file
-from detfit.plugins.counting import CountingMixin
 from detfit.training.checkpoint_io import WeightsOnlyCheckpointIO
 from detfit.training.tracking.disk import RunDisk
 

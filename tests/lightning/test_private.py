@@ -13,10 +13,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
+from detfit.distributed.private import instead_of_signal_handlers
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import Topology
 from detfit.lightning import SafeDDP
-from detfit.training.private import run_validation_loop, seek, signals_left_alone, validation_on_request_only
+from detfit.training.private import run_validation_loop, seek, validation_on_request_only
 from detfit.training.strategy import ConnectedDDP
 
 
@@ -38,7 +39,7 @@ def test_seek_moves_the_counters_and_the_signal_handler_stays():
     module, handler = Counter(), signal.getsignal(signal.SIGTERM)
     trainer = Trainer(accelerator="cpu", max_epochs=5, barebones=True)
     seek(trainer, step=70, epoch=3)
-    with signals_left_alone(trainer):
+    with instead_of_signal_handlers(trainer):
         trainer.fit(module, [0, 1])
     assert module.seen == [(3, 70, handler), (3, 71, handler), (4, 72, handler), (4, 73, handler)]
 

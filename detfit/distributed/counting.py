@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from detfit.distributed import collectives
-from detfit.plugins import private
+from detfit.distributed import collectives, private
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy
