@@ -35,12 +35,15 @@ data:
   classes: null         # train on these class names only
   balance: 0            # draw images more often whose class is in under this share of the commonest one's images
   holdout: 0.2          # share of the training images that validate when there is no validation split
-  group_by: auto        # which images stay on one side of a holdout; docs/splits.md lists the choices
+  folds: null           # cross-validation: cut the training images into this many folds; null: 5 if data.fold is set
+  fold: null            # the fold that validates, from 0; null: 0 if data.folds is set
+  group_by: auto        # which images stay together in a holdout or a fold; docs/splits.md lists the choices
   leaked_images: drop   # training images that have a copy in the validation or test split: drop or keep
   undeclared_classes: ignore   # classes that one of the sources does not label: ignore them there, or background
   repair: []            # kinds of refused problem to repair; each refusal gives the value to type
   ignore_problems: []   # kinds of problem to neither refuse nor repair
   class_field: null     # the VIA attribute or CSV column that has the class; null: by its name
+  ignore_index: auto    # class masks: values, colours or class names to leave out; auto: void, and 255 if it is no class
   crowd_as_objects: false   # take regions with iscrowd=1 for ordinary objects
   exif: apply           # apply or ignore EXIF rotation, where the declared size does not settle it
   bands: auto           # up to three bands or pages, from 0; auto: the first, where images have more; null: as a viewer

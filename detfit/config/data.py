@@ -22,7 +22,10 @@ from detfit.config.fields import (
     as_list,
 )
 
-Format = Literal["coco", "yolo", "voc", "labelme", "via", "cvat", "label_studio", "masks", "csv"]
+Format = Literal["coco", "yolo", "voc", "labelme", "via", "cvat", "label_studio", "masks", "class_masks", "csv"]
+MaskFormat = Literal["masks", "class_masks"]  # what a value in a picture of masks is: an object or a class
+
+_USUAL_FOLDS = 5
 
 
 class SplitPaths(Section):
@@ -68,6 +71,8 @@ class Data(Section):
     classes: Recipe[Names | None]
     balance: Recipe[Fraction]
     holdout: Recipe[Annotated[float, Field(gt=0, lt=1)]]
+    folds: Recipe[Annotated[int, Field(ge=2, strict=True)] | None]
+    fold: Recipe[Whole | None]
     group_by: Recipe[str]
     leaked_images: Recipe[Literal["drop", "keep"]]
     undeclared_classes: Recipe[Literal["ignore", "background"]]
@@ -75,12 +80,27 @@ class Data(Section):
     repair: Operational[Annotated[list[str], BeforeValidator(as_list)]]
     ignore_problems: Operational[Annotated[list[str], BeforeValidator(as_list)]]
     class_field: Operational[str | None]
+    ignore_index: Recipe[Literal["auto"] | Whole | str | list[Whole | str] | None]
     crowd_as_objects: Recipe[bool]
     exif: Recipe[Literal["apply", "ignore"]]
     bands: Recipe[Annotated[list[Whole], BeforeValidator(as_list), Field(min_length=1, max_length=3)] | None]
     pixel_range: Recipe[tuple[float, float] | None]
     max_unreadable: Operational[Whole]
     workers: Placement[Whole | None]
+
+    @property
+    def fold_count(self) -> int | None:
+        """None without cross-validation, which either of its two keys turns on."""
+        return _USUAL_FOLDS if self.folds is None and self.fold is not None else self.folds
+
+    @model_validator(mode="after")
+    def _fold_exists(self) -> Self:
+        if self.fold and self.fold_count and self.fold >= self.fold_count:
+            raise ValueError(
+                f"data.fold={self.fold} is not among {self.fold_count} folds, which count from 0. Lower it, or raise "
+                "data.folds"
+            )
+        return self
 
     @model_validator(mode="after")
     def _root_or_sources(self) -> Self:

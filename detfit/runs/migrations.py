@@ -53,6 +53,9 @@ ADDED_KEYS: dict[str, Any] = {
     "data.repair": [],
     "data.ignore_problems": _LATER_PROBLEMS,
     "data.class_field": None,
+    "data.ignore_index": "auto",
+    "data.folds": None,
+    "data.fold": None,
 }
 """Each config key or section that is newer than format 1, with the value that keeps an older run's behaviour."""
 
