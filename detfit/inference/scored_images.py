@@ -8,7 +8,6 @@ import numpy as np
 
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.index import Split
-from detfit.datasets.intake import recall_training_images
 from detfit.datasets.splits.holdout import find_groups
 from detfit.datasets.splits.leaks import was_trained_on
 from detfit.errors import UserError
@@ -72,8 +71,6 @@ def _needs_holdout(dataset: Dataset, same_data: bool) -> bool:
 
 def _trained_images(model: StoredModel, dataset: Dataset, name: str, role: str) -> np.ndarray:
     split, trained_on = dataset.splits[name], model.trained_on
-    if trained_on is None and model.locates_dataset:
-        trained_on = recall_training_images(model.training_data, model.fingerprint)
     if trained_on is None:
         return _presumably_trained(model, dataset, name, role)
     trained = was_trained_on(split, trained_on)

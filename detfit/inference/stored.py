@@ -89,7 +89,7 @@ def _open_checkpoint(request: Request, command: str, location: str) -> StoredMod
         checkpoint.fingerprint,
         same_data,
         threshold,
-        checkpoint.trained_on,
+        checkpoint.trained_on if command == "predict" else checkpoint.training_images(),  # that may read a dataset
         checkpoint.config["data"],
         checkpoint.locates_dataset,
         checkpoint.run,

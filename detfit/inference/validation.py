@@ -1,6 +1,5 @@
 """Whole validation: every image is predicted once on some rank, gathered once, and scored on rank 0."""
 
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -14,6 +13,7 @@ from detfit.distributed import collectives, workers
 from detfit.distributed.activity import Activity
 from detfit.distributed.rank import RankContext
 from detfit.distributed.retry import RetryPolicy
+from detfit.distributed.threads import in_thread
 from detfit.errors import OutageError
 from detfit.inference.detect import by_view
 from detfit.loading.batches import InferenceBatches, RankBatch
@@ -101,7 +101,7 @@ class Validation:
         """Masks are encoded in a thread, while the device works on the next batch."""
         self._collect()
         self._unreadable |= item.unreadable
-        self._encoding = _in_thread(partial(self._collector.add, by_view(item, detections)))
+        self._encoding = in_thread(partial(self._collector.add, by_view(item, detections)))
 
     def _collect(self) -> None:
         encoding, self._encoding = self._encoding, None
@@ -140,21 +140,7 @@ class Validation:
 
 def _unless_stopped(work: Callable[[], T], activity: Activity) -> T | None:
     """Run `work` in a thread that is left behind if a signal comes."""
-    future = _in_thread(work)
+    future = in_thread(work)
     while not future.done() and not activity.stop_signal:
         wait([future], timeout=0.1)
     return future.result() if future.done() else None
-
-
-def _in_thread(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one does not hold up the process's exit."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

@@ -49,7 +49,7 @@ def frames(path: Path) -> Iterator[Frame]:
 def declared_frames(path: Path) -> int:
     """0 where the header does not say."""
     av = pyav()
-    with suppress(av.FFmpegError, IndexError), av.open(path, metadata_errors="replace") as container:
+    with suppress(av.FFmpegError, IndexError), _opened(path) as container:
         return container.streams.video[0].frames
     return 0
 
@@ -64,7 +64,8 @@ def write_video(path: Path, pictures: Iterable[tuple[float, Image.Image]]) -> No
             width, height = (side + side % 2 for side in picture.size)
             even = picture.crop((0, 0, width, height))
             if ticks < 0:
-                stream.width, stream.height, stream.codec_context.time_base = *even.size, _TICK
+                codec = stream.codec_context
+                codec.width, codec.height, codec.time_base = *even.size, _TICK
             frame = av.VideoFrame.from_image(even)
             frame.pts = ticks = max(ticks + 1, round(seconds / _TICK))
             frame.time_base = _TICK
@@ -72,11 +73,17 @@ def write_video(path: Path, pictures: Iterable[tuple[float, Image.Image]]) -> No
         container.mux(stream.encode())
 
 
+def _opened(path: Path) -> Any:
+    """Before version 19, PyAV fails on a title that is not UTF-8 unless it is told otherwise."""
+    av = pyav()
+    return av.open(path) if int(av.__version__.partition(".")[0]) >= 19 else av.open(path, metadata_errors="replace")
+
+
 def _decoded(path: Path) -> Iterator[Any]:
     """PyAV's frames, and the reason for each gap."""
     av = pyav()
     try:
-        with av.open(path, metadata_errors="replace") as container:
+        with _opened(path) as container:
             if not container.streams.video:
                 yield "it has no video stream"
                 return
