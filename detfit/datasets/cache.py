@@ -30,7 +30,7 @@ class Indexed(NamedTuple):
 
     @property
     def files(self) -> list[str]:
-        return [self.images.files.string(row) for row in range(len(self.images.sizes))]
+        return self.images.files.strings()
 
 
 class IndexCache:

@@ -24,12 +24,12 @@ def demo_root() -> Path:
     root = cache_folder() / "demo-1"
     if not root.exists():
         root.parent.mkdir(parents=True, exist_ok=True)
-        raw_split = Path(tempfile.mkdtemp(dir=root.parent))
-        write_shapes(raw_split, train=56, val=24)
+        partial = Path(tempfile.mkdtemp(dir=root.parent))
+        write_shapes(partial, train=56, val=24)
         try:
-            raw_split.rename(root)
+            partial.rename(root)
         except OSError:  # another process was first
-            shutil.rmtree(raw_split)
+            shutil.rmtree(partial)
     return root
 
 

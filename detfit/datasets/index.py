@@ -206,7 +206,7 @@ class Split:
 
     def digest(self) -> str:
         """Changes with the file names, the annotations and the sampling weights, but not when the dataset moves."""
-        names = [self.images.files.string(position).rpartition("/")[2] for position in range(len(self))]
+        names = [file.rpartition("/")[2] for file in self.images.files.strings()]
         digest = hashlib.sha256(json.dumps([names, [source.weight for source in self.sources]]).encode())
         if any(source.unlabelled for source in self.sources):
             digest.update(json.dumps([sorted(source.unlabelled) for source in self.sources]).encode())

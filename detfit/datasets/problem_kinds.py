@@ -1,6 +1,7 @@
 """Every kind of problem that the intake knows, with its severity. docs/data.md describes them for users."""
 
 import enum
+from functools import partial
 from typing import NamedTuple
 
 
@@ -17,17 +18,9 @@ class Kind(NamedTuple):
     ignore: str = ""  # the same for data.ignore_problems
 
 
-def _repaired(message: str, ignore: str = "") -> Kind:
-    return Kind(Severity.REPAIRED, message, ignore=ignore)
-
-
-def _noted(message: str, ignore: str = "") -> Kind:
-    return Kind(Severity.NOTED, message, ignore=ignore)
-
-
-def _refused(message: str, ignore: str, repair: str = "") -> Kind:
-    return Kind(Severity.REFUSED, message, repair, ignore)
-
+_repaired = partial(Kind, Severity.REPAIRED)
+_noted = partial(Kind, Severity.NOTED)
+_refused = partial(Kind, Severity.REFUSED)
 
 _FILES = {
     "legacy_encoding": _noted("files are not Unicode, so their encoding was guessed. UTF-8 needs no guess"),

@@ -174,8 +174,7 @@ def _add_categories(raw_split: RawSplit, file: _File, problems: Problems) -> dic
         elif raw_split.categories[position].name != name:
             raise UserError(
                 f"{raw_split.origin}: the categories {raw_split.categories[position].name!r} and {name!r} "
-                "both have the id "
-                f"{category.id!r}. Give each category its own id."
+                f"both have the id {category.id!r}. Give each category its own id."
             )
     return positions
 

@@ -3,10 +3,11 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import product
+from typing import Any
 from urllib.parse import quote, unquote, unquote_plus
 
 from detfit.datasets.formats.names import (
@@ -57,8 +58,7 @@ class ImageSearch:
         self._prefixes = [f"{base}/" if base else "" for base in dict.fromkeys(bases)]
         # Several folders of one split (train/a, train/b) may hold the same name, which must not be settled by order.
         self._rivals = {f"{folder}/" for folder in own} if len(own) > 1 and not own & set(homes) else set()
-        self._by_folder: dict[str, dict[str, list[str]]] = {}
-        self._by_tail: dict[str, dict[tuple[str, ...], list[str]]] = {}
+        self._namesakes_by: dict[tuple[str, Callable], dict[Any, list[str]]] = {}
 
     def find(self, names: Sequence[str], subfolders: Sequence[str] = ()) -> list[Found]:
         """`subfolders` has the place of each name's annotation file, where those lie in several folders."""
@@ -99,32 +99,20 @@ class ImageSearch:
         """`Annotations/x/0.xml` describes `JPEGImages/x/0.jpg`, and not `JPEGImages/y/0.jpg`."""
         if not subfolder or not (wanted := self._folder_names.intersection(folded(subfolder).split("/"))):
             return None
-        by_folder = self._namesakes_by_folder(_stem(name))
+        by_folder = self._namesakes(_stem(name), _folder_names)
         fewest = min((by_folder.get(folder, []) for folder in wanted), key=len)
         twins = [file for file in fewest if wanted.issubset(folded(file).split("/")) and self._may_be(file, name)]
         return twins[0] if len(twins) == 1 else None
 
-    def _namesakes(self, stem: str) -> list[str]:
-        files = self._tree.images_by_stem.get(stem, [])
-        return [file for file in files if file in self._files and folder_of(file) not in self._foreign]
-
-    def _namesakes_by_folder(self, stem: str) -> dict[str, list[str]]:
-        """Under the name of each folder on their path."""
-        if stem not in self._by_folder:
-            self._by_folder[stem] = defaultdict(list)
-            for file in self._namesakes(stem):
-                for folder in set(folded(file).split("/")[:-1]):
-                    self._by_folder[stem][folder].append(file)
-        return self._by_folder[stem]
-
-    def _namesakes_by_tail(self, stem: str) -> dict[tuple[str, ...], list[str]]:
-        """Under each of their `_tails`."""
-        if stem not in self._by_tail:
-            self._by_tail[stem] = defaultdict(list)
-            for file in self._namesakes(stem):
-                for tail in _tails(file):
-                    self._by_tail[stem][tail].append(file)
-        return self._by_tail[stem]
+    def _namesakes(self, stem: str, keys_of: Callable[[str], Iterable[Any]]) -> dict[Any, list[str]]:
+        """The images with this stem, each under all of its keys."""
+        if (stem, keys_of) not in self._namesakes_by:
+            by_key = self._namesakes_by[stem, keys_of] = defaultdict(list)
+            for file in self._tree.images_by_stem.get(stem, []):
+                if file in self._files and folder_of(file) not in self._foreign:
+                    for key in keys_of(file):
+                        by_key[key].append(file)
+        return self._namesakes_by[stem, keys_of]
 
     def _may_be(self, file: str, name: str) -> bool:
         return folder_of(file) not in self._copies or shared_folders(file, name) > 0
@@ -132,7 +120,7 @@ class ImageSearch:
     def _similar(self, written: str, taken: set[str | None], known: dict[object, list[str]]) -> Found:
         """`known` keeps the choice among the files of each tail, which can be thousands that many names ask for."""
         for name, how in _spellings(written):
-            by_tail = self._namesakes_by_tail(_stem(name)) if _stem(name) in self._tree.images_by_stem else {}
+            by_tail = self._namesakes(stem, _tails) if (stem := _stem(name)) in self._tree.images_by_stem else {}
             for tail in (tail for tail in _tails(name) if tail in by_tail):
                 if (key := (tail, folded(path_parts(name)[-1]))) not in known:
                     files = [file for file in by_tail[tail] if file not in taken and self._may_be(file, name)]
@@ -160,6 +148,10 @@ class ImageSearch:
 
 def _stem(name: str) -> str:
     return stem_of("/".join(path_parts(name)))
+
+
+def _folder_names(file: str) -> set[str]:
+    return set(folded(file).split("/")[:-1])
 
 
 def _tails(path: str) -> list[tuple[str, ...]]:

@@ -96,16 +96,12 @@ def _decoded_records(paths: list[str], root: Path, largest_pixels: int) -> list[
     if stale:
         threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, MAX_PIXELS // largest_pixels))
         bar = progress_bar("comparing images", len(stale), "image", shown=len(stale) >= _IMAGES_FOR_A_BAR)
-        pool = ThreadPoolExecutor(threads)
-        try:
-            with bar as progress:
-                for path, record in zip(stale, pool.map(_decoded_record, stale), strict=True):
-                    records[path] = record
-                    if len(record) > DIGEST_BYTES:  # a failure may pass
-                        cache[os.fsencode(path)] = stale[path], record
-                    progress.update()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with bar, ThreadPoolExecutor(threads) as pool:
+            for path, record in zip(stale, pool.map(_decoded_record, stale), strict=True):
+                records[path] = record
+                if len(record) > DIGEST_BYTES:  # a failure may pass
+                    cache[os.fsencode(path)] = stale[path], record
+                bar.update()
         with suppress(OSError):
             cache_path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(cache_path) as file:
