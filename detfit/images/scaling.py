@@ -1,12 +1,11 @@
 """From the values that a file stores, of any depth and in any number of bands, to the 8-bit RGB that a model sees."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from PIL import Image
 
-from detfit.config.data import Data
 from detfit.structures.geometry import Size
 
 
@@ -28,6 +27,13 @@ class Raster(NamedTuple):
         return cls((height, width), count, values.dtype != np.uint8, lambda bands: values[..., bands], count <= 4)
 
 
+class _Keys(Protocol):
+    @property
+    def bands(self) -> Sequence[int] | None: ...
+    @property
+    def pixel_range(self) -> tuple[float, float] | None: ...
+
+
 class Scaling(NamedTuple):
     """The keys of `data` with these names. With neither, an image is shown as a viewer shows it."""
 
@@ -35,7 +41,7 @@ class Scaling(NamedTuple):
     pixel_range: tuple[float, float] | None = None  # the values of a deep image that become black and white
 
     @classmethod
-    def of(cls, config: Data) -> Self:
+    def of(cls, config: _Keys) -> Self:
         return cls(tuple(config.bands) if config.bands else None, config.pixel_range)
 
     @property

@@ -2,8 +2,8 @@
 
 import torch
 
+from detfit.images.views import View
 from detfit.loading.batches import RankBatch
-from detfit.loading.views import View
 from detfit.models.detector import Detector
 from detfit.models.precision import autocast
 from detfit.structures.batches import Instances

@@ -11,12 +11,13 @@ from PIL import Image
 from detfit.config.schema import Augment, Tiles
 from detfit.errors import DetfitError
 from detfit.images.decoding import UnreadableImageError
+from detfit.images.views import View, views_of
 from detfit.loading.augment import TransformParams, copy_paste, window_size
 from detfit.loading.buckets import bucket_for, choose_buckets
 from detfit.loading.samples import SampleReader
 from detfit.loading.step_plan import Sharding, StepPlan, Stream, generator
 from detfit.loading.transforms import Transform, mosaic, transformed
-from detfit.loading.views import View, views_of
+from detfit.loading.views import view_pixels, view_transform
 from detfit.structures.batches import Batch, ImageTruth, Sample
 from detfit.structures.geometry import Resize, Size
 
@@ -179,8 +180,9 @@ class InferenceBatches:
             if isinstance(image := self._image(view), str):
                 item.unreadable[view.position] = image
             else:
-                truth = self._target(view.position, view.transform(self._resize)) if self._target else None
-                samples.append(Sample(view.pixels(image, self._resize), view.position, truth, seed=view.position))
+                truth = self._target(view.position, view_transform(view, self._resize)) if self._target else None
+                pixels = view_pixels(view, image, self._resize)
+                samples.append(Sample(pixels, view.position, truth, seed=view.position))
                 item.views.append(view)
         if samples:
             item.batches.append(Batch.collate(samples, self._resize.padded([item.views[0].size(self._resize)])))

@@ -8,13 +8,14 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as F
 
 from detfit.datasets.index import Split
-from detfit.datasets.masks import polygon_rle, rle_edges, segmentation
+from detfit.datasets.masks import polygon_rle, segmentation
 from detfit.images.blocks import read_window
 from detfit.images.decoding import decode
 from detfit.loading.augment import TransformParams, fit_boxes_to_masks
 from detfit.loading.own_datasets import Item, OpenDatasets
 from detfit.structures.batches import ImageTruth, Sample
 from detfit.structures.geometry import Size
+from detfit.structures.rle import rle_edges
 from detfit.structures.run_lengths import edges_of
 
 _CUT_PIXELS = 1.0  # a box that loses more than this to a crop is fitted to its mask again

@@ -18,7 +18,8 @@ from detfit.loading.flip_pairs import flipped_labels
 from detfit.loading.samples import SampleReader
 from detfit.loading.step_plan import Sharding, StepPlan, Timeline
 from detfit.loading.transforms import build_transforms
-from detfit.report.drawing import Draw, contact_sheet, shapes_of_target
+from detfit.report.drawing import Draw, Shape, contact_sheet
+from detfit.structures.batches import Instances
 from detfit.structures.geometry import Resize, Size
 
 _SHEET_IMAGES = 16
@@ -63,7 +64,7 @@ def augmented_sheet(dataset: Dataset, config: Config, draw: Draw) -> Image.Image
     for batch in TrainingBatches(reader, plan, sharding, 0, resize, augment, config.seed, 0, transforms)[0].batches:
         height, width = batch.sizes[0]
         image = F.to_pil_image(batch.images[0, :, :height, :width])
-        pictures.append(draw(image, shapes_of_target(batch.targets[0]), dataset.classes))
+        pictures.append(draw(image, _shapes(batch.targets[0]), dataset.classes))
     return contact_sheet(pictures)
 
 
@@ -74,3 +75,9 @@ def _read(reader: SampleReader, position: int) -> Size | str:
     except UnreadableImageError as error:
         return str(error)
     return image.height, image.width
+
+
+def _shapes(target: Instances) -> list[Shape]:
+    masks = [None] * len(target) if target.masks is None else list(target.masks.numpy())
+    objects = zip(target.boxes.tolist(), target.labels.tolist(), masks, strict=True)
+    return [Shape(box, label, None, mask) for box, label, mask in objects]

@@ -38,6 +38,10 @@ class Resize:
             factor = min(size / min(original), factor * LONG_SIDE_CAP)
         return max(1, round(height * factor)), max(1, round(width * factor))
 
+    def of_view(self, sides: Size) -> Size:
+        """For inference: what fits a tile gets the tiles' scale, and anything larger is shown whole."""
+        return (self if max(sides) <= (self.tile or 0) else self.whole).resized(sides)
+
     def batches(self, sizes: Sequence[Size], most: int) -> list[tuple[Size, list[int]]]:
         """For inference: positions in `sizes`, grouped so that a batch pads no image more than it would be alone."""
         by_shape: dict[Size, list[int]] = {}

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from detfit.datasets.dataset import Dataset
+from detfit.datasets.masks import polygon_rle
 from detfit.images.decoding import UnreadableImageError
 from detfit.loading.samples import SampleReader
 from detfit.report.drawing import Draw, shapes_of_rows
 from detfit.report.sections import figure
+from detfit.structures.geometry import Size
 from detfit.structures.rows import Row
 
 WORST_IMAGES = 6
@@ -26,9 +28,15 @@ def pictures(dataset: Dataset, split: str, position: int, sides: Iterable[Iterab
     scale = _PICTURE_SIDE / max(size)
     small = image.resize((max(1, round(size[1] * scale)), max(1, round(size[0] * scale))))
     for rows in sides:
-        draw(small, shapes_of_rows(rows, size, scale), dataset.classes).save(file := io.BytesIO(), "JPEG", quality=80)
+        shapes = shapes_of_rows((_with_rle(row, size) for row in rows), size, scale)
+        draw(small, shapes, dataset.classes).save(file := io.BytesIO(), "JPEG", quality=80)
         encoded.append(base64.b64encode(file.getvalue()).decode())
     return encoded
+
+
+def _with_rle(row: Row, size: Size) -> Row:
+    mask = row.get("segmentation")
+    return row | {"segmentation": polygon_rle(mask, size)} if mask and isinstance(mask, list) else row
 
 
 def scope_notes(findings: dict[str, Any], intervals: Mapping[str, Sequence[float] | None]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Protocol
 
-from detfit.loading.views import View
+from detfit.images.views import View
 from detfit.structures.detections import Detections
 from detfit.structures.geometry import Size
 from detfit.structures.rows import Row

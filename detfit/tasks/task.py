@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar
 
 from PIL import Image
@@ -12,7 +13,7 @@ from detfit.config.data import Data
 from detfit.config.schema import Config, Engine
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.index import Split
-from detfit.datasets.intake import load_dataset
+from detfit.datasets.intake import load_annotations, load_dataset
 from detfit.loading.own_datasets import read_own_dataset
 from detfit.planning.rules import Rule
 from detfit.report.drawing import Shape, shapes_of_rows
@@ -29,11 +30,16 @@ class Task(ABC):
     masks: bool  # whether the model predicts them
 
     rules: ClassVar[Sequence[Rule]]  # that plan its recipe
+    sizes: ClassVar[str] = "sizes.yaml"  # the file in configs/ with its budgets
     evaluation_files: ClassVar[Sequence[str]] = ()  # what `Evaluation.write_files` writes
 
     def load_dataset(self, data: Data, with_validation: bool = True) -> Dataset:
         """The images with this task's targets."""
         return load_dataset(data, with_validation, read_own_dataset)
+
+    def load_annotations(self, path: Path, data: Data) -> Dataset:
+        """The same for one annotation file, without its images."""
+        return load_annotations(path, data)
 
     @abstractmethod
     def statistics(self, split: Split, classes: Sequence[str]) -> dict[str, dict[str, Any]]:

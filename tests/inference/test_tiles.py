@@ -9,15 +9,16 @@ from pycocotools import mask as coco_mask
 from torchvision.ops import masks_to_boxes
 
 from detfit.config.schema import Tiles
-from detfit.datasets.masks import polygon_rle, rle_edges
+from detfit.datasets.masks import polygon_rle
 from detfit.images import blocks
+from detfit.images.views import views_of
 from detfit.inference.detect import by_view, detect
 from detfit.loading.augment import TransformParams
 from detfit.loading.batches import InferenceBatches
-from detfit.loading.views import views_of
 from detfit.report.drawing import shapes_of_rows
 from detfit.structures.batches import Instances
 from detfit.structures.geometry import Resize
+from detfit.structures.rle import rle_edges
 from detfit.tasks.merging import RowCollector
 from harness import differences, run
 

@@ -1,6 +1,6 @@
 """One image's detections, from all its views."""
 
-from detfit.loading.views import View
+from detfit.images.views import View
 from detfit.structures.detections import Detections
 from detfit.structures.geometry import Size
 from detfit.structures.rows import Row

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from detfit.structures.detections import Detections
 from detfit.structures.geometry import Size
+from detfit.structures.rle import Rle, rle_of
 from detfit.structures.rows import Row
 
 
@@ -37,7 +36,7 @@ def detection_rows(
     return rows
 
 
-def mask_rle(probabilities: np.ndarray, region: np.ndarray, size: Size) -> dict[str, Any]:
+def mask_rle(probabilities: np.ndarray, region: np.ndarray, size: Size) -> Rle:
     """Stretch (h, w) probabilities bilinearly over `region` (x1 y1 x2 y2) of an image, threshold at a half, and encode.
 
     No pixel is drawn. Down a column the value is linear between cells, so each run's ends can be solved for.
@@ -54,7 +53,8 @@ def mask_rle(probabilities: np.ndarray, region: np.ndarray, size: Size) -> dict[
     above, below = columns[column[inner], border[inner] - 1], columns[column[inner], border[inner]]
     depths[inner] += (above - 0.5) / (above - below) - 0.5
     rows = np.ceil(y1 + depths * (max(0, y2 - y1) / cells) - 0.5).clip(0, height).astype(np.int64)
-    return _encode((left + column) * height + rows, size)
+    edges, times = np.unique((left + column) * height + rows, return_counts=True)
+    return rle_of(edges[times % 2 == 1], size)  # two switches at one pixel are none
 
 
 def _stretch(values: np.ndarray, start: float, end: float, length: int) -> tuple[int, np.ndarray]:
@@ -66,13 +66,3 @@ def _stretch(values: np.ndarray, start: float, end: float, length: int) -> tuple
     below = points.astype(np.int64)
     weights = (points - below).astype(np.float32)[:, None]
     return first, values[below] + weights * np.diff(values, axis=0, append=values[-1:])[below]
-
-
-def _encode(edges: np.ndarray, size: Size) -> dict[str, Any]:
-    """RLE of a mask that switches on or off at each of `edges`, counted down the columns."""
-    height, width = size
-    edges, times = np.unique(edges, return_counts=True)  # two switches at one pixel are none
-    edges = edges[(times % 2 == 1) & (edges < height * width)]
-    counts = np.diff(edges, prepend=0, append=height * width).tolist()
-    rle = coco_mask.frPyObjects({"size": [height, width], "counts": counts}, height, width)
-    return {"size": [height, width], "counts": rle["counts"].decode()}

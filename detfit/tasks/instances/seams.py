@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from detfit.loading.views import View
+from detfit.images.views import View
 from detfit.structures.rows import Row
 
 _EDGE_SHARE = 0.01  # of a tile's side: a box that ends this near its edge counts as cut
