@@ -79,7 +79,7 @@ def decode(
         raster = _raster(image, path)
         image.load()  # Only a full decode notices a truncated JPEG.
         if declared is not None and _exif_swaps_sides(image):
-            turned_fits, stored_fits = (_same_shape(_size(image, turned), declared) for turned in (True, False))
+            turned_fits, stored_fits = (same_shape(_size(image, turned), declared) for turned in (True, False))
             apply_exif = turned_fits if turned_fits != stored_fits else apply_exif
         if scaling.applies_to(raster.deep):
             orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -103,7 +103,7 @@ def to_rgb(image: Image.Image, scaling: Scaling = AS_VIEWED) -> Image.Image:
 
 
 def _fitting(picture: Image.Image, declared: Size | None) -> Image.Image:
-    if declared is not None and not _same_shape(_size(picture), declared):
+    if declared is not None and not same_shape(_size(picture), declared):
         raise UnreadableImageError(
             f"it is {picture.width}x{picture.height}, but declared as {declared[1]}x{declared[0]}"
         )
@@ -176,6 +176,6 @@ def _size(image: Image.Image, turned: bool = False) -> Size:
     return (image.width, image.height) if turned else (image.height, image.width)
 
 
-def _same_shape(actual: Size, declared: Size) -> bool:
+def same_shape(actual: Size, declared: Size) -> bool:
     """Equal aspect ratios, allowing each side to have been rounded by a pixel."""
     return abs(actual[0] * declared[1] - actual[1] * declared[0]) <= max(sum(actual), sum(declared))
