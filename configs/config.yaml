@@ -56,6 +56,7 @@ model:
   masks: false          # predict masks as well as boxes
   resize: longest       # the side that image_size applies to: longest, shortest or stretch
   default_size: 512     # the image size where image_size is null
+  max_detections: null  # keep only an image's surest detections, at most this many; null: all
 backbone:
   freeze: 0             # the first N stages (with the stem), the last -N, all, name patterns, or a list of these
   unfreeze_at: null     # train the frozen part too once this many epochs are done

@@ -100,6 +100,7 @@ class ImageRule(Section):
     masks: Recipe[bool]
     resize: Recipe[Literal["longest", "shortest", "stretch"] | None]
     default_size: Recipe[Side | None]
+    max_detections: Recipe[Count | None]
 
     @property
     def brings_backbone(self) -> bool:

@@ -55,6 +55,7 @@ ADDED_KEYS: dict[str, Any] = {
     "data.class_field": None,
     "data.ignore_index": "auto",
     "data.folds": None,
+    "model.max_detections": None,
     "data.fold": None,
 }
 """Each config key or section that is newer than format 1, with the value that keeps an older run's behaviour."""
