@@ -22,9 +22,9 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 
 import detfit
-from detfit.inference import validation
 from detfit.loading import samples
 from detfit.report import page
+from detfit.tasks.instances import evaluation
 
 
 def _rank() -> int:
@@ -75,7 +75,7 @@ class Trouble(Callback):
         self._visit("set-up")
         _before_each_call(samples, "decode", lambda *_: self._visit("loader"))
         _before_each_call(page, "line_chart", lambda *_: self._visit("report"))
-        _before_each_call(validation, "score_split", lambda *_: self._visit("scoring"))
+        _before_each_call(evaluation, "find_errors", lambda *_: self._visit("scoring"))
 
     def on_before_backward(self, *_: Any) -> None:
         self._visit("backward")
@@ -218,7 +218,7 @@ class SlowScoring(Callback):
     """Makes rank 0 compute for `seconds` while the others wait for the score."""
 
     def __init__(self, seconds: float) -> None:
-        score = validation.score
+        score = evaluation.score
 
         def slow_score(*arguments: Any) -> Any:
             deadline = time.monotonic() + seconds / 2  # for each of boxes and masks
@@ -226,7 +226,7 @@ class SlowScoring(Callback):
                 hashlib.sha256(bytes(2**20))
             return score(*arguments)
 
-        validation.score = slow_score
+        evaluation.score = slow_score
 
 
 class DeafToPeers(Callback):
