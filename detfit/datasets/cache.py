@@ -1,4 +1,4 @@
-"""Keeps the index of a large annotation file, so that only the first run pays for parsing and repairing it."""
+"""Keeps the index of a large annotation file or of class masks, so that only the first run pays for reading them."""
 
 import hashlib
 import json
@@ -27,6 +27,7 @@ class Indexed(NamedTuple):
     categories: list[RawCategory]
     problems: Problems
     other_files: Sequence[str] = ()  # pictures that it refers to but does not hold: masks, and images that are left out
+    every_pixel_labelled: bool = False
 
     @property
     def files(self) -> list[str]:
@@ -34,14 +35,14 @@ class Indexed(NamedTuple):
 
 
 class IndexCache:
-    """One entry for each annotation file. It holds while that file, `context` and the readers' code are unchanged.
+    """One entry for each annotation file, or `part` of a folder. It holds while that, `context` and the code stay.
 
     A cache that is stale, damaged or cannot be written only costs time.
     """
 
-    def __init__(self, annotations: Path, context: object) -> None:
-        self._path = cache_folder() / "indexes" / f"{_digest(str(annotations.absolute()))}.npz"
-        self._key = _digest([stamp_of(annotations), context, _readers_digest()])
+    def __init__(self, annotations: Path, context: object, part: str = "") -> None:
+        self._path = cache_folder() / "indexes" / f"{_digest(str(annotations.absolute()) + part)}.npz"
+        self._key = _digest([annotations.is_dir() or stamp_of(annotations), context, _readers_digest()])
 
     def load(self) -> Indexed | None:
         with suppress(Exception), self._path.open("rb") as file:  # damage raises many kinds, even tokenize's

@@ -122,6 +122,8 @@ class SourceInfo:
     datasets: Mapping[str, Target] = field(default_factory=dict)  # the user's own, by split
     fingerprints: Mapping[str, bytes] = field(default_factory=dict)  # of those datasets' items, by name
     unlabelled: frozenset[int] = frozenset()  # classes of other sources, which this one's images may show
+    every_pixel_labelled: bool = False  # an object is all that an image shows of a class, and other pixels are ignored
+    palette: Mapping[int, tuple[int, int, int]] = field(default_factory=dict)  # by category id, where masks have one
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from detfit.config.data import Data, Source
+from detfit.config.data import Data, MaskFormat, Source
 from detfit.datasets.cache import Indexed
 from detfit.datasets.dataset import COCO_MAX_DETECTIONS, Dataset
 from detfit.datasets.demo import demo_root
@@ -17,6 +17,7 @@ from detfit.datasets.formats.raw import class_name, same_id
 from detfit.datasets.index import Split, UserId
 from detfit.datasets.problems import Problems
 from detfit.datasets.sources import OwnReader, ReadSource, read_annotations, read_sources
+from detfit.datasets.splits.folds import take_fold
 from detfit.datasets.splits.holdout import hold_out
 from detfit.datasets.splits.leaks import drop_leaked_images, training_fingerprints
 from detfit.errors import UserError
@@ -26,14 +27,17 @@ from detfit.messages import listing, logger
 _PLACEHOLDER_CLASSES = ("background", "_background_", "__background__", "__ignore__")
 
 
-def load_dataset(config: Data, with_validation: bool = True, read_own: OwnReader | None = None) -> Dataset:
+def load_dataset(
+    config: Data, with_validation: bool = True, read_own: OwnReader | None = None, mask_format: MaskFormat = "masks"
+) -> Dataset:
     """Read every source.
 
-    `with_validation` divides the images as training does: a validation split is held out of each source that has none,
-    and training images that have a copy in another split are dropped.
+    `with_validation` divides the images as training does: a fold validates, or a split is held out of each source that
+    has none, and training images that have a copy in another split are dropped. With `class_masks` as `mask_format`,
+    pictures of masks have a class for each pixel, and are read in preference to any other annotations.
     """
     problems = Problems.of(config)
-    sources = read_sources(_sources(config), config, problems, read_own)
+    sources = read_sources(_sources(config), config, problems, read_own, mask_format)
     return _merge(sources, config, problems, with_validation)
 
 
@@ -110,10 +114,8 @@ def _merge(sources: list[ReadSource], config: Data, problems: Problems, with_val
             ids = _category_ids(classes, [part, *parts.values()])
             new_labels = [labels[category.name] for category in part.categories]
             splits[name] = Split(part.images, part.objects, ()).relabel(new_labels, [replace(info, category_ids=ids)])
-        if with_validation and "train" in splits and "val" not in splits:
-            if holdout_refusal:
-                raise UserError(holdout_refusal)
-            splits["train"], splits["val"] = hold_out(splits["train"], classes, config.holdout, config.group_by)
+        if with_validation:
+            splits = _with_validation(splits, classes, config, holdout_refusal)
         for name, split in splits.items():
             by_split[name].append(split)
     merged = {name: Split.concatenate(splits) for name, splits in by_split.items() if splits}
@@ -125,10 +127,33 @@ def _merge(sources: list[ReadSource], config: Data, problems: Problems, with_val
     return dataset.keep_classes(kept) if config.classes or unused else dataset
 
 
+def _with_validation(
+    splits: dict[str, Split], classes: list[str], config: Data, refusal: str | None
+) -> dict[str, Split]:
+    """One source's splits. A fold takes the place of its own validation split, which is never trained on."""
+    if config.fold_count and "val" in splits:
+        own = splits.pop("val")
+        logger.info(
+            f"The folds divide the training images, so the {len(own)} validation images of {own.sources[0].name} are "
+            "not used."
+        )
+    if "train" not in splits or "val" in splits:
+        return splits
+    if refusal:
+        raise UserError(refusal)
+    if config.fold_count:
+        train, val = take_fold(splits["train"], classes, config.fold or 0, config.fold_count, config.group_by)
+    else:
+        train, val = hold_out(splits["train"], classes, config.holdout, config.group_by)
+    return splits | {"train": train, "val": val}
+
+
 def _unused_placeholders(classes: list[str], sources: list[ReadSource], config: Data) -> list[str]:
     """LabelMe's and CVAT's converters list the background as a class. Naming it in `data.classes` keeps it."""
     placeholders = [name for name in classes if name.lower() in _PLACEHOLDER_CLASSES and not config.classes]
     parts = [part for source in sources for part in source.parts.values()] if placeholders else []
+    if any(part.every_pixel_labelled for part in parts):
+        return []
     used = {part.categories[label].name for part in parts for label in np.unique(part.objects.labels)}
     return [name for name in placeholders if used and name not in used]
 

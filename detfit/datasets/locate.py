@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from detfit.datasets.formats.search import ImageSearch
 from detfit.datasets.formats.tree import Tree
 from detfit.datasets.index import Images, Ragged
 from detfit.datasets.problems import Problems
+from detfit.datasets.threads import read_all
 from detfit.errors import UserError
 from detfit.images.decoding import MAX_PIXELS, UnreadableImageError, read_size
 from detfit.structures.geometry import Size
@@ -82,14 +82,13 @@ def measure_images(
         _declared_size(image, raw_split) if path else None for image, path in zip(raw_split.images, paths, strict=True)
     ]
     unsized = [position for position, path in enumerate(paths) if path and sizes[position] is None]
-    with ThreadPoolExecutor(8) as pool:
-        for position, size in zip(unsized, pool.map(measure, unsized), strict=True):
-            if isinstance(size, str):
-                problems.add("unreadable_image", f"{raw_split.images[position].file} ({size})")
-                continue
-            sizes[position] = size
-            if not raw_split.minimal:
-                problems.add("derived_size", raw_split.images[position].file)
+    for position, size in zip(unsized, read_all(measure, unsized, "measuring images"), strict=True):
+        if isinstance(size, str):
+            problems.add("unreadable_image", f"{raw_split.images[position].file} ({size})")
+            continue
+        sizes[position] = size
+        if not raw_split.minimal:
+            problems.add("derived_size", raw_split.images[position].file)
     return _table(raw_split, [(path or "").removeprefix(f"{root}/") for path in paths], sizes)
 
 

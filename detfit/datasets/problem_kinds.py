@@ -258,7 +258,8 @@ _MASKS = {
         "masks take their classes from a class mask and its list of labels", ignore='call their objects "object"'
     ),
     "separate_regions": _refused(
-        "sampled masks have one value for separate regions, as masks of whole classes do",
+        "sampled masks have one value for separate regions, as masks of whole classes do. To train on them as a class "
+        "for each pixel, add +experiment=semantic",
         repair="make an object of each region",
         ignore="make an object of each value",
     ),
@@ -269,4 +270,44 @@ _MASKS = {
     ),
 }
 
-KINDS = _FILES | _SPLITS | _IMAGES | _CLASSES | _OBJECTS | _BOXES | _MASKS
+CLASS_MASKS = {
+    "ignored_value": _noted("values are void, and are neither trained on nor scored. data.ignore_index chooses them"),
+    "unused_class_list": _noted("class lists do not fit the masks' values, and were not used"),
+    "other_masks": _noted("further sets of masks were not read. data.train.annotations chooses their folder"),
+    "several_masks": _refused(
+        "further sets of masks are for the same images. Choose a folder with data.train.annotations, or move them away",
+        ignore="read the first",
+    ),
+    "unnamed_value": _refused(
+        "values of the masks are not in the class list. Add them there, or to data.ignore_index",
+        repair="ignore their pixels",
+        ignore="make each a class",
+    ),
+    "numbered_objects": _refused(
+        "masks seem to number their objects, since each counts from 1 without a gap",
+        repair="make one class of all objects",
+        ignore="take each value for a class",
+    ),
+    "unclear_255": _refused(
+        "masks have 255, which could be void or the class that is 1 elsewhere",
+        repair="make one class of 1 and 255",
+        ignore="take 255 for void",
+    ),
+    "stray_value": _repaired(
+        "masks have stray values, as JPEG and smoothing leave. Those became the likeliest class around them, or among "
+        "indices are ignored",
+        ignore="take every value for a class",
+    ),
+    "unclear_mask": _refused(
+        "masks have over a quarter of their pixels far from any class's value, as photographs and probabilities do",
+        ignore="give each pixel the likeliest class",
+    ),
+    "rescaled_mask": _repaired("masks differ from their image in scale, and the image is scaled to them"),
+    "misshapen_mask": _refused(
+        "masks have another shape than their image, and may have been stretched, cropped or turned",
+        repair="stretch them to their image",
+        ignore="leave those images out",
+    ),
+}
+
+KINDS = _FILES | _SPLITS | _IMAGES | _CLASSES | _OBJECTS | _BOXES | _MASKS | CLASS_MASKS

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detfit.config.data import Data, Source
+from detfit.config.data import Data, MaskFormat, Source
 from detfit.config.fields import Target
 from detfit.datasets.cache import LEAST_BYTES, IndexCache, Indexed
+from detfit.datasets.class_masks import reading as class_masks
+from detfit.datasets.class_masks.pairs import find_pairs
 from detfit.datasets.class_names import renamed, respellings, without_numbers
 from detfit.datasets.coverage import leave_out_unlabelled, merge_records
 from detfit.datasets.formats import coco
@@ -17,6 +19,7 @@ from detfit.datasets.formats.archive import unpacked
 from detfit.datasets.formats.coordinates import settle_coordinates
 from detfit.datasets.formats.holes import cut_holes
 from detfit.datasets.formats.layout import SplitFiles, find_layout
+from detfit.datasets.formats.layout_errors import NothingFoundError
 from detfit.datasets.formats.names import SPLITS, folder_of
 from detfit.datasets.formats.raw import RawOwnSplit, RawSplit
 from detfit.datasets.formats.tree import Tree
@@ -48,23 +51,27 @@ class ReadSource(NamedTuple):
 
 
 def read_sources(
-    sources: Sequence[Source], config: Data, problems: Problems, read_own: OwnReader | None
+    sources: Sequence[Source], config: Data, problems: Problems, read_own: OwnReader | None, mask_format: MaskFormat
 ) -> list[ReadSource]:
     """With one spelling for each class in all of them. A user's own dataset keeps its names."""
-    read = [_read_source(source, config, problems, read_own) for source in sources]
+    read = [_read_source(source, config, problems, read_own, mask_format) for source in sources]
     from_files = [(parts, name) for info, parts, _ in read for name in parts if name not in info.datasets]
     for find_names in (respellings, without_numbers):
         names = find_names([parts[name] for parts, name in from_files], problems)
         for parts, name in from_files:
             parts[name] = renamed(parts[name], names)
+        # In class masks, `tissue 1` and `tissue 2` cannot be two objects.
+        from_files = [(parts, name) for parts, name in from_files if not parts[name].every_pixel_labelled]
     return read
 
 
-def _read_source(source: Source, config: Data, problems: Problems, read_own: OwnReader | None) -> ReadSource:
+def _read_source(
+    source: Source, config: Data, problems: Problems, read_own: OwnReader | None, mask_format: MaskFormat
+) -> ReadSource:
     root, datasets = Path(source.root or ""), source.datasets
     if root.suffix.lower() == ".zip" and root.is_file():
         root = unpacked(root)
-    parts = _read_files(root, source, config, problems) if source.root else {}
+    parts = _read_files(root, source, config, problems, mask_format) if source.root else {}
     if len(parts) == 1 and ("train" in parts or "no_training_split" in config.ignore_problems):
         parts = {"val" if "train" in datasets else "train": parts.popitem()[1]}
     if parts and "train" not in parts and "train" not in datasets:
@@ -84,6 +91,10 @@ def _read_source(source: Source, config: Data, problems: Problems, read_own: Own
         parts[name] = _repaired(raw_split, *images_as_declared(raw_split), config, found)
         problems.extend(found)
     info = SourceInfo(source.name or root.name, root, source.weight, (), datasets, fingerprints)
+    if masks := next((part for part in parts.values() if part.every_pixel_labelled), None):
+        colours = {own.id: own.colour.to_bytes(3) for own in masks.categories if own.colour is not None}
+        palette = {value: (red, green, blue) for value, (red, green, blue) in colours.items() if isinstance(value, int)}
+        info = replace(info, every_pixel_labelled=True, palette=palette)
     return ReadSource(info, {name: parts[name] for name in SPLITS if name in parts}, holdout_refusal)
 
 
@@ -110,22 +121,20 @@ def refuse_too_many_unreadable(
         )
 
 
-def _read_files(root: Path, source: Source, config: Data, problems: Problems) -> dict[str, Indexed]:
+def _read_files(
+    root: Path, source: Source, config: Data, problems: Problems, mask_format: MaskFormat
+) -> dict[str, Indexed]:
     if not root.is_dir():
         cause = "is a file, and no .zip" if root.exists() else "does not exist"
         raise UserError(f"The dataset {root} {cause}. Set data.root to the folder that holds images and annotations.")
     tree = Tree(root)
-    skipped_before, parts = problems.skipped_images, {}
-    used: set[str] = set()
-    layout = find_layout(source, tree, problems)
+    skipped_before = problems.skipped_images
+    of_classes = _read_class_masks(source, tree, config, problems, mask_format)
+    parts = of_classes or _read_objects(source, tree, config, problems)
     problems.add_many("output_folder", len(tree.outputs_with_images), tree.outputs_with_images)
-    for name, files in layout.items():
-        with collector_paused():
-            indexed = _read_split(files, name, list(layout), tree, config)
-        problems.extend(indexed.problems)
-        used.update(indexed.files, indexed.other_files)
-        if len(indexed.images.sizes) or name == "train":  # no other split may take the place of an empty one
-            parts[name] = indexed
+    used = {file for part in parts.values() for file in (*part.files, *part.other_files)}
+    # No other split may take the place of an empty training split.
+    parts = {name: part for name, part in parts.items() if len(part.images.sizes) or name == "train"}
     skipped = problems.skipped_images - skipped_before
     examples = problems.examples.get("missing_image", []) + problems.examples.get("unreadable_image", [])
     outputs = [f"{folder} was written by detfit, and is not searched" for folder in tree.outputs_with_images[:2]]
@@ -135,10 +144,46 @@ def _read_files(root: Path, source: Source, config: Data, problems: Problems) ->
         raise UserError(f"The annotations under {root} list no images. Export the dataset again, with its images.")
     if not source.train.annotations:
         name_unannotated_images(used, tree, problems)
-        if train := parts.pop("train", None):
+        if not of_classes and (train := parts.pop("train", None)):
             parts |= divided(train, tree, ["train", *parts], problems)
     if "train" in parts:
         name_untrainable_images({name: part.files for name, part in parts.items()}, problems)
+    return parts
+
+
+def _read_class_masks(
+    source: Source, tree: Tree, config: Data, problems: Problems, mask_format: MaskFormat
+) -> dict[str, Indexed]:
+    """Nothing if the source has none, or they are not asked for."""
+    if (source.format or mask_format) != "class_masks":
+        return {}
+    if pairs := find_pairs(source, tree, found := problems.emptied()):
+        problems.extend(found)
+        return class_masks.read(pairs, tree, config, problems)
+    if source.format:
+        raise UserError(
+            f"No class masks were found under {tree.root}. Give each the name of its image, in a folder such as "
+            "`masks` or with `_mask` at its end, or name the folders with data.train.annotations and "
+            "data.train.images."
+        )
+    return {}
+
+
+def _read_objects(source: Source, tree: Tree, config: Data, problems: Problems) -> dict[str, Indexed]:
+    try:
+        layout = find_layout(source, tree, problems)
+    except NothingFoundError as error:
+        if not source.format and (pairs := next(iter(find_pairs(source, tree, Problems()).values()), None)):
+            raise UserError(
+                f"{error}\n  It has masks such as {pairs[0].mask}. To train on them as a class for each pixel, add "
+                "+experiment=semantic."
+            ) from None
+        raise
+    parts = {}
+    for name, files in layout.items():
+        with collector_paused():
+            parts[name] = _read_split(files, name, list(layout), tree, config)
+        problems.extend(parts[name].problems)
     return parts
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
-from detfit.datasets.problem_kinds import KINDS, Severity
+from detfit.datasets.problem_kinds import CLASS_MASKS, KINDS, Severity
 from detfit.errors import UserError
 from detfit.runs.migrations import ADDED_KEYS
 from harness import TINY, run
@@ -181,6 +181,7 @@ def test_a_refusal_names_settings_that_settle_it(tmp_path, kind, write, repaired
 
 def test_every_refusal_has_a_case_and_none_stops_a_stored_run():
     refused = {name for name, kind in KINDS.items() if kind.severity is Severity.REFUSED}
+    refused -= CLASS_MASKS.keys()  # in test_class_mask_values.py; the oldest runs had none
     elsewhere = {"wrong_scaling", "sided_classes"}  # in test_deep_images.py and test_layouts.py
     assert refused == {case[0] for case in CASES} | elsewhere
     assert refused <= set(ADDED_KEYS["data.ignore_problems"]) <= {name for name in KINDS if KINDS[name].ignore}

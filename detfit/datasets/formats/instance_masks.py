@@ -24,7 +24,10 @@ from detfit.structures.geometry import Size
 # What a folder of masks is called, the surest first: beside instance masks there may be masks of whole classes.
 _FOLDER_WORDS = ("instances?|inst|object", "masks?", "labels?|annotations?|anns?|gt|truth|seg|segmentations?")
 _AFFIX = re.compile(r"^(mask|label|seg|gt)[_-]?|[_.-]?(masks?|labels?|instances?|inst|seg|segmentation|gt)$")
-_NO_CLASSES = "each value is taken for an object, not for a class; folders such as masks/cat/ name classes"
+_NO_CLASSES = (
+    "each value is taken for an object; folders such as masks/cat/ name classes, and +experiment=semantic takes each "
+    "value for a class"
+)
 _OBJECT_WORD = re.compile("(object|instances?)(?!.*(object|instance))")  # the last in a path
 _SAMPLED_MASKS = 16
 # An object can be cut in two by another, so instance masks have some values with separate regions.

@@ -65,8 +65,8 @@ def find_layout(source: Source, tree: Tree, problems: Problems) -> dict[str, Spl
     layout = {} if source.train.annotations else _recognise(source, tree, problems)
     for split in SPLITS:
         paths = getattr(source, split)
-        annotations = _existing(tree.root, paths.annotations, split, "annotations")
-        images = _existing(tree.root, paths.images, split, "images")
+        annotations = split_files.given_path(tree.root, paths.annotations, split, "annotations")
+        images = split_files.given_path(tree.root, paths.images, split, "images")
         if annotations:
             layout[split] = SplitFiles(source.format or _format_at(annotations), annotations, images)
         elif images and split in layout:
@@ -153,12 +153,3 @@ def _format_at(path: Path) -> str:
     if name and name not in _READERS:
         raise UserError(f"{layout_errors.cause(path.name, name, Tree(path.parent))}.")
     return name or _FORMAT_BY_SUFFIX.get(path.suffix.lower(), "voc")
-
-
-def _existing(root: Path, written: str | None, split: str, key: str) -> Path | None:
-    if written is None:
-        return None
-    for path in (root / Path(written).expanduser(), Path(written).absolute()):
-        if path.exists():
-            return path
-    raise UserError(f"data.{split}.{key} is {written}, which does not exist. Give a path inside {root}, or a full one.")

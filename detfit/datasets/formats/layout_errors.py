@@ -19,6 +19,10 @@ _MOST_CHOICES = 10
 _ANNOTATION_WORDS = {"annotations", "annotation", "instances", "labels", "coco"}
 
 
+class NothingFoundError(UserError):
+    pass
+
+
 def cause(file: str, format_name: str | None, tree: Tree) -> str:
     """Why a file of this format, or of none, is not read."""
     path = tree.root / file
@@ -54,7 +58,7 @@ def nothing_found(wanted: str | None, unread: Mapping[str, str | None], others: 
     likeliest = sorted(unread, key=lambda file: (not unread[file], not looks_like_annotations(file, tree)))
     causes = [cause(file, unread[file], tree) for file in likeliest[:5]] + list(_hints(tree))
     causes += [f"It has {name} annotations; set data.format={name}" for name in others]
-    return UserError(
+    return NothingFoundError(
         f"No {f'{wanted} ' if wanted else ''}annotations were found under {tree.root}. Set data.root to the folder "
         "that holds both images and annotations, or name the file with data.train.annotations."
         + "".join(f"\n  {line}." for line in causes)

@@ -1,11 +1,11 @@
-"""A PNG mask as runs of equal values down its columns, which is how COCO's RLE counts."""
+"""A mask as runs of equal values down its columns, which is how COCO's RLE counts."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from detfit.datasets.formats.raw import RawRle
 from detfit.errors import UserError, first_line, is_short_of_memory
@@ -13,6 +13,7 @@ from detfit.structures.geometry import Size
 from detfit.structures.run_lengths import bounds_of, window_of
 
 BLACK, WHITE, TRANSPARENT = 0, 0xFFFFFF, -1
+GREY = 0x010101  # times a level
 MOST_RUNS = 2**23
 
 _STRIP_PIXELS = 2**18  # converted at once, so that the decoded file is the only large thing in memory
@@ -29,13 +30,22 @@ class Mask:
     edges: np.ndarray
     values: np.ndarray
     palette: np.ndarray | None = None  # the colour of each index
+    is_deep: bool = False  # its values are numbers, and no colours
+    is_lossy: bool = False
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def of(cls, image: Image.Image) -> Self:
+        palette = _palette(image) if image.mode == "P" else None
+        is_lossy = image.format in ("JPEG", "MPO")
+        return cls((image.height, image.width), *_runs(image), palette, image.mode[0] in "IF", is_lossy)
+
+    @classmethod
+    def read(cls, path: Path, formats: tuple[str, ...] = ("PNG",), apply_exif: bool = False) -> Self:
         try:
-            with Image.open(path, formats=["PNG"]) as image:
-                edges, values = _runs(image)
-                return cls((image.height, image.width), edges, values, _palette(image) if image.mode == "P" else None)
+            with Image.open(path, formats=formats) as image:
+                if apply_exif:
+                    ImageOps.exif_transpose(image, in_place=True)
+                return cls.of(image)
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             if is_short_of_memory(error):
                 raise MemoryError(first_line(error)) from error
@@ -92,10 +102,11 @@ def _runs(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
     step = max(1, _STRIP_PIXELS // image.height)
     for left in range(0, image.width, step):
         strip = image.crop((left, 0, min(left + step, image.width), image.height)).transpose(Image.Transpose.TRANSPOSE)
-        pixels = _values(strip).ravel()
+        is_grey = image.mode == "L" and not image.has_transparency_data  # the commonest, and far faster so
+        pixels = (np.asarray(strip) if is_grey else _values(strip)).ravel()
         firsts = _firsts(pixels)
         starts.append(firsts + left * image.height)
-        values.append(pixels[firsts].astype(np.int32))
+        values.append(pixels[firsts].astype(np.int32) * (GREY if is_grey else 1))
         count += len(firsts)
         if count > MOST_RUNS:
             raise ValueError(f"its value changes over {MOST_RUNS:,} times, as a photograph's does")
@@ -107,8 +118,8 @@ def _runs(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
 def _values(image: Image.Image) -> np.ndarray:
     if image.mode == "P" or image.mode.startswith("I"):
         return np.asarray(image)
-    if image.mode == "L" and not image.has_transparency_data:  # the commonest, and twice as fast so
-        return np.asarray(image, np.int32) * 0x010101
+    if image.mode == "F":
+        return np.nan_to_num(np.rint(np.asarray(image)), nan=-1).clip(-1, 2**24)
     packed = np.asarray(image.convert("RGBA")).view(">u4")[..., 0]
     return np.where(packed & 0xFF, (packed >> 8).astype(np.int32), TRANSPARENT)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detfit.datasets.formats.documents import read_lines
-from detfit.datasets.formats.mask_files import BLACK, TRANSPARENT, WHITE, Mask, regions
+from detfit.datasets.formats.mask_files import BLACK, GREY, TRANSPARENT, WHITE, Mask, regions
 from detfit.datasets.formats.tree import Tree
 from detfit.datasets.problems import Problems
 
@@ -43,8 +43,8 @@ class ClassList(NamedTuple):
         if self.by_colour:
             return self.by_colour.get(_commonest(classes.colours[runs], lengths)[0], "")
         index = _commonest(classes.values[runs], lengths)[0]
-        if classes.palette is None and index % 0x010101 == 0:  # grey
-            index //= 0x010101
+        if classes.palette is None and index % GREY == 0:
+            index //= GREY
         return self.by_index[index] if 0 <= index < len(self.by_index) else ""
 
 

@@ -46,6 +46,7 @@ class RawObject(msgspec.Struct, gc=False):  # quicker to make than a NamedTuple,
 class RawCategory(NamedTuple):
     id: UserId | None
     name: str
+    colour: int | None = None  # 0xRRGGBB, in the palette of its masks
 
 
 @dataclass

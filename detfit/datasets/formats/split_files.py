@@ -7,8 +7,19 @@ from pathlib import Path
 from detfit.datasets.formats.names import folder_of, split_named_in
 from detfit.datasets.formats.tree import Tree
 from detfit.datasets.problems import Problems
+from detfit.errors import UserError
 
 Reading = dict[str, Path]  # one way to read a dataset: each split's annotations
+
+
+def given_path(root: Path, written: str | None, split: str, key: str) -> Path | None:
+    """What `data.SPLIT.KEY` names."""
+    if written is None:
+        return None
+    for path in (root / Path(written).expanduser(), Path(written).absolute()):
+        if path.exists():
+            return path
+    raise UserError(f"data.{split}.{key} is {written}, which does not exist. Give a path inside {root}, or a full one.")
 
 
 def by_file(files: Sequence[str], tree: Tree, problems: Problems) -> list[Reading]:

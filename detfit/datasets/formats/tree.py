@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from detfit.storage import OUTPUT_MARKER
 class Tree:
     """Paths here are strings relative to `root`, with forward slashes: there can be a million of them."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, files: Sequence[str] | None = None) -> None:
         self.root = root
-        self.files: list[str] = []
+        self.files: list[str] = list(files or ())
         self.outputs: list[str] = []  # detfit's own folders, whose pictures are copies or drawings and not data
-        self._list(str(root), "", frozenset())
+        if files is None:
+            self._list(str(root), "", frozenset())
 
     def _list(self, folder: str, prefix: str, ancestors: frozenset[str]) -> None:
         real = os.path.realpath(folder)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,16 +9,14 @@ import msgspec
 import numpy as np
 
 from detfit.datasets.index import Split
-from detfit.images.decoding import MAX_PIXELS, UnreadableImageError, decode
+from detfit.datasets.threads import read_all
+from detfit.images.decoding import UnreadableImageError, decode
 from detfit.images.fingerprints import DIGEST_BYTES, THUMBNAIL_SIZE, appearance_of, digest_of, from_records
-from detfit.messages import progress_bar
 from detfit.storage import atomic_write, cache_folder
 
 _MOST_DECODED_IMAGES, _MOST_DECODED_BYTES = 2000, 2**30
 _COMPRESSED = (".jpg", ".jpeg", ".png", ".webp")
 _SAMPLE_BYTES = 4096
-_MOST_THREADS = 16
-_IMAGES_FOR_A_BAR = 500
 
 
 def read_fingerprints(split: Split, decoded: bool, only: np.ndarray | None = None) -> np.ndarray:
@@ -93,15 +90,12 @@ def _decoded_records(paths: list[str], root: Path, largest_pixels: int) -> list[
         cached_stamp, records[path] = cache.get(os.fsencode(path), ((), b""))
         if cached_stamp != stamp:
             stale[path] = stamp
+    decoded = read_all(_decoded_record, list(stale), "comparing images", largest_pixels)
+    for path, record in zip(stale, decoded, strict=True):
+        records[path] = record
+        if len(record) > DIGEST_BYTES:  # a failure may pass
+            cache[os.fsencode(path)] = stale[path], record
     if stale:
-        threads = max(1, min(_MOST_THREADS, os.cpu_count() or 1, MAX_PIXELS // largest_pixels))
-        bar = progress_bar("comparing images", len(stale), "image", shown=len(stale) >= _IMAGES_FOR_A_BAR)
-        with bar, ThreadPoolExecutor(threads) as pool:
-            for path, record in zip(stale, pool.map(_decoded_record, stale), strict=True):
-                records[path] = record
-                if len(record) > DIGEST_BYTES:  # a failure may pass
-                    cache[os.fsencode(path)] = stale[path], record
-                bar.update()
         with suppress(OSError):
             cache_path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(cache_path) as file:

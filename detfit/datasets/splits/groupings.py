@@ -68,7 +68,12 @@ def _asked_keys(files: Sequence[str], group_by: str) -> tuple[list[str | None], 
 
 
 def guesses(
-    split: Split, files: Sequence[str], fingerprints: np.ndarray, classes: Collection[str], share: float
+    split: Split,
+    files: Sequence[str],
+    fingerprints: np.ndarray,
+    classes: Collection[str],
+    share: float,
+    folds: int | None,
 ) -> Iterator[Groups]:
     """From the grouping that keeps the most together to the one that keeps the least."""
     subjects, clips = subject_keys(files, classes), clip_keys(files, fingerprints, classes)
@@ -85,9 +90,9 @@ def guesses(
     if any(subjects):
         by_path.append((clips, _examples("clips", clips), "there are too few subjects to hold out whole ones, so ", {}))
     if any(clips):
-        ends, draws = _stretches(files, clips, share)
-        instead = "there are too few clips to hold out whole ones, so the last frames of each are held out, and "
-        by_path.append((ends, [], instead, draws))
+        stretches, draws = _stretches(files, clips, share, folds)
+        cut = "each is cut into a stretch for each fold" if folds else "the last frames of each are held out"
+        by_path.append((stretches, [], f"there are too few clips to hold out whole ones, so {cut}, and ", draws))
         by_path.append(([None] * len(files), [], "the clips cannot be divided, so only ", {}))
     roboflow = ["Roboflow's copies"] if any(".rf." in file for file in files) else []
     for keys, kinds, instead, draws in by_path:
@@ -104,13 +109,20 @@ def _examples(kind: str, keys: Sequence[str | None]) -> list[str]:
 
 
 def _stretches(
-    files: Sequence[str], clips: Sequence[str | None], share: float
+    files: Sequence[str], clips: Sequence[str | None], share: float, folds: int | None
 ) -> tuple[list[str | None], dict[str, float]]:
-    """Keys that cut each clip in two, so that its sides meet at one place only, and the draw of each key."""
+    """Keys that cut each clip in two, or into `folds`, so that its sides seldom meet, and the draws that are fixed."""
     frames = [numbered(file) if clip else None for file, clip in zip(files, clips, strict=True)]
     by_clip: dict[str, list[int]] = {}
     for clip, number in filter(None, frames):
         by_clip.setdefault(clip, []).append(number)
+    if folds:
+        places = {
+            (clip, number): place * folds // len(numbers)
+            for clip, numbers in by_clip.items()
+            for place, number in enumerate(sorted(numbers))
+        }
+        return [frame and f"{frame[0]} {places[frame]}" for frame in frames], {}
     cuts = {clip: sorted(numbers)[-max(1, round(share * len(numbers)))] for clip, numbers in by_clip.items()}
     keys = [frame and f"{frame[0]} {'end' if frame[1] >= cuts[frame[0]] else 'start'}" for frame in frames]
     return keys, {f"{clip} {part}": draw for clip in cuts for part, draw in (("end", 0.0), ("start", 1.0))}

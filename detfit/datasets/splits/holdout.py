@@ -33,7 +33,9 @@ def hold_out(train: Split, classes: Collection[str], share: float, group_by: str
     return train.keep_images(~held), train.keep_images(held)
 
 
-def find_groups(split: Split, classes: Collection[str], share: float, group_by: str) -> Groups | None:
+def find_groups(
+    split: Split, classes: Collection[str], share: float, group_by: str, folds: int | None = None
+) -> Groups | None:
     """The groups of one source, or None if its labelled images cannot be divided."""
     files = split.images.files.strings()
     if group_by == "name":
@@ -41,7 +43,7 @@ def find_groups(split: Split, classes: Collection[str], share: float, group_by: 
     fingerprints = read_fingerprints(split, decoded=True)
     if group_by == "auto":
         usable = None
-        for groups in guesses(split, files, fingerprints, classes, share):
+        for groups in guesses(split, files, fingerprints, classes, share, folds):
             if len(_labelled(split, groups)) > 1:
                 usable = groups
                 if _can_be_divided(split, groups, share):
@@ -58,7 +60,13 @@ def find_groups(split: Split, classes: Collection[str], share: float, group_by: 
 
 def _labelled(split: Split, groups: Groups) -> np.ndarray:
     """The groups that have objects, the lowest draw first."""
+    objects = split.objects
     labelled = np.unique(groups.numbers[split.objects_per_image() > 0])
+    if split.sources[0].every_pixel_labelled and len(labelled):
+        # An image that is all background is a negative, although its background is an object.
+        is_foreground = objects.labels != np.bincount(objects.labels, objects.areas).argmax()
+        with_foreground = np.unique(groups.numbers[objects.images[is_foreground]])
+        labelled = with_foreground if len(with_foreground) > 1 else labelled
     return labelled[np.argsort(groups.draws[labelled], kind="stable")]
 
 
