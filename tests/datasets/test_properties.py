@@ -17,7 +17,7 @@ from torchvision.transforms.v2 import functional as F
 
 from detfit.config.compose import compose, group_options
 from detfit.datasets.intake import load_dataset
-from detfit.datasets.masks import checked_rle, rle_edges
+from detfit.datasets.masks import checked_rle
 from detfit.errors import UserError
 from detfit.loading.augment import TransformParams, jitter_colours
 from detfit.loading.batches import TrainingBatches
@@ -27,6 +27,7 @@ from detfit.loading.step_plan import Sharding, StepPlan, Timeline
 from detfit.loading.transforms import build_transforms, transformed
 from detfit.structures.batches import BatchTruth, ImageTruth, Instances
 from detfit.structures.geometry import Resize
+from detfit.structures.rle import rle_edges
 from detfit.structures.run_lengths import bounds_of
 from tests.datasets.test_layouts import VOC
 from tests.helpers import coco, load, tiny_config, write_image, write_text

@@ -181,7 +181,9 @@ def _described(value: int, names: Mapping[int, str], coding: Coding) -> str:
 
 def _numbered(names: Mapping[int, str], ignored: set[int], coding: Coding) -> tuple[list[RawCategory], dict[int, int]]:
     """Values of one name are one class, which is written as the first of them."""
-    labels, label_of, categories = dict.fromkeys(ignored, IGNORED), dict[str, int](), []
+    labels = dict.fromkeys(ignored, IGNORED)
+    label_of: dict[str, int] = {}
+    categories: list[RawCategory] = []
     for value in names if coding.in_colours else sorted(names):
         if value not in ignored:
             labels[value] = label_of.setdefault(names[value], len(label_of))

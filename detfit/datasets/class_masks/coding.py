@@ -40,7 +40,9 @@ class Coding:
         ours, theirs = np.asarray(first, np.int32), np.asarray(second, np.int32)
         if not self.in_colours:
             return np.abs(ours[:, None] - theirs)
-        return np.abs(channels(ours).astype(np.int16)[..., None] - channels(theirs).astype(np.int16)[:, None]).max(axis=0)
+        return np.abs(channels(ours).astype(np.int16)[..., None] - channels(theirs).astype(np.int16)[:, None]).max(
+            axis=0
+        )
 
     def colour_of(self, value: int) -> int | None:
         if self.in_colours:

@@ -122,7 +122,8 @@ def _has_close_areas(tally: Tally, has_shape: np.ndarray, coding: Coding) -> boo
 
 def _peaks(tally: Tally, has_shape: np.ndarray, coding: Coding) -> list[int]:
     """The commonest value of each cluster that fills areas, and not only edges."""
-    peaks, is_free = [], np.ones(len(tally.values), bool)
+    peaks: list[int] = []
+    is_free = np.ones(len(tally.values), bool)
     for row, value in enumerate(tally.values.tolist()):
         if not is_free[row]:
             continue

@@ -90,9 +90,8 @@ def _named_pictures(source: Source, key: str, tree: Tree) -> dict[str, list[str]
 def _recognised(pictures: Sequence[str], tree: Tree, problems: Problems) -> list[Pair]:
     """Masks are told by their folder, or else by their own names."""
     for in_folder in (_in_mask_folder, _in_mask_folder_by_any_word):
-        masks, images = [], []
-        for file in pictures:
-            (masks if in_folder(file, tree) else images).append(file)
+        masks = [file for file in pictures if in_folder(file, tree)]
+        images = [file for file in pictures if not in_folder(file, tree)]
         if pairs := _chosen(masks, images, problems):
             return pairs
     marked = [file for file in pictures if _MASK_IN_NAME.search(stem_of(file))]

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
-from detfit.datasets.formats.mask_files import Mask, as_rle
+from detfit.datasets.formats.mask_files import Mask
 from detfit.structures.geometry import Size
+from detfit.structures.rle import rle_of
 from detfit.structures.run_lengths import bounds_of
 
 NOISE_LEVELS = 16  # how far JPEG moves most values
@@ -69,9 +69,8 @@ def regions_of(mask: Mask) -> list[Region]:
     """For each value but 0, in rising order."""
     regions = []
     for edges in mask.objects():
-        runs = {"size": list(mask.size), "counts": as_rle(edges, mask.size).counts}
         x1, y1, x2, y2 = map(int, bounds_of(edges, mask.size[0]))
-        counts = coco_mask.frPyObjects(runs, *mask.size)["counts"].decode()
+        counts = rle_of(edges, mask.size)["counts"]
         regions.append(Region(counts, (x1, y1, x2 - x1, y2 - y1), int((edges[1::2] - edges[::2]).sum())))
     return regions
 

@@ -10,10 +10,11 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from detfit.datasets.coco_json import JsonList
-from detfit.datasets.masks import Rle, polygon_rle, rle_edges
+from detfit.datasets.masks import polygon_rle
 from detfit.datasets.problems import Problems
 from detfit.datasets.writers.outlines import as_ring, trace
 from detfit.datasets.writers.records import Categories, LabelledImage, Splits
+from detfit.structures.rle import Rle, rle_edges
 from detfit.structures.rows import Row
 
 IMAGES = "images/{split}"

@@ -7,7 +7,7 @@ import contourpy
 import numpy as np
 import shapely
 
-from detfit.datasets.masks import Rle, rle_edges
+from detfit.structures.rle import Rle, rle_edges
 from detfit.structures.run_lengths import bounds_of, window_of
 
 Ring = np.ndarray
