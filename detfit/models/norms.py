@@ -5,15 +5,35 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from timm.layers import GroupNormAct
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from detfit.models.detector import BATCH_NORMS, Detector
+from detfit.models.precision import takes_gpu_path
+
+
+class GroupNorm(nn.GroupNorm):
+    """On a GPU, this keeps its input's half precision and `channels_last` layout.
+
+    CUDA's autocast would run it in float32, and CUDA's kernel returns NCHW, so the next convolution would convert
+    both back. The kernel adds in float32 whatever it is given.
+    """
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if not takes_gpu_path(maps) or maps.ndim != 4 or maps.element_size() > 2:
+            return super().forward(maps)
+        weight, bias = self.weight.to(maps.dtype), self.bias.to(maps.dtype)
+        with torch.autocast(maps.device.type, enabled=False):
+            # Converted here, the input is saved as the backward pass needs it.
+            normalised = F.group_norm(maps.contiguous(), self.num_groups, weight, bias, self.eps)
+        return normalised.contiguous(memory_format=torch.channels_last)
 
 
 def group_norm(channels: int) -> nn.GroupNorm:
     """Up to 32 groups, of at least four channels where the count allows."""
-    return nn.GroupNorm(math.gcd(channels, 2 ** min(5, max(0, channels.bit_length() - 3))), channels)
+    return GroupNorm(math.gcd(channels, 2 ** min(5, max(0, channels.bit_length() - 3))), channels)
 
 
 def settle_norms(model: Detector, incoming: Mapping[str, Tensor]) -> None:

@@ -7,18 +7,36 @@ its `GradScaler` reads from the GPU by itself and cannot take the float64 sums o
 import os
 
 import torch
+from torch import Tensor
 
 from detfit.config.schema import Config
 from detfit.errors import UserError
 from detfit.messages import listing
 
+GPU_TYPES = ("cuda",)  # tests and the benchmark add the CPU
 _DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 def resolve_precision(config: Config, on_gpu: bool) -> str:
     if config.trainer.precision != "auto":
         return config.trainer.precision
-    return "bf16-mixed" if not config.exact and _has_bf16(on_gpu) else "32-true"
+    return "32-true" if config.exact else fastest_precision(on_gpu)
+
+
+def fastest_precision(on_gpu: bool) -> str:
+    """Tensor cores came with compute capability 7 (V100, T4), and bf16 with 8 (A100)."""
+    if on_gpu:
+        major, _ = torch.cuda.get_device_capability()
+        if major >= 8:
+            return "bf16-mixed"
+        return "16-mixed" if major == 7 else "32-true"
+    has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return "bf16-mixed" if has_bf16 else "32-true"
+
+
+def takes_gpu_path(tensor: Tensor) -> bool:
+    """Whether a layer may take the path that is faster on a GPU, but rounds differently or adds in any order."""
+    return tensor.device.type in GPU_TYPES and not torch.are_deterministic_algorithms_enabled()
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:
@@ -54,9 +72,3 @@ def require_exact_kernels() -> None:
     }
     if names := [name for name, is_changed in changed.items() if is_changed]:
         raise UserError(f"exact=true cannot hold: a model or callback changed {listing(names)}. Remove that change.")
-
-
-def _has_bf16(on_gpu: bool) -> bool:
-    if on_gpu:
-        return torch.cuda.get_device_capability()[0] >= 8
-    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))

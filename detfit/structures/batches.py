@@ -116,6 +116,18 @@ class BatchTruth(Sequence[Instances]):
     def __getitem__(self, selection: Any) -> Any:
         return self._instances[selection]
 
+    def part(self, images: slice) -> Self:
+        """Of some images in a row, padded only to the fullest of those. No mask is drawn."""
+        first, stop, _ = images.indices(len(self))
+        objects, first_edges = max(1, *self.counts[images]), self.first_edges[first : stop + 1]
+        boxes, labels, has_mask = (own[images, :objects] for own in (self.boxes, self.labels, self.has_mask))
+        edges = None
+        if self.edges is not None:
+            own, image_spacing = self.edges[first_edges[0] : first_edges[-1]], self.labels.shape[1] * self.spacing
+            edges = (own // image_spacing - first) * objects * self.spacing + own % image_spacing
+        starts = [start - first_edges[0] for start in first_edges]
+        return type(self)(boxes, labels, has_mask, edges, self.spacing, self.counts[images], starts, self.sizes[images])
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict[str, Any] = {name: change(own) for name, own in vars(self).items() if isinstance(own, Tensor)}
         return replace(self, **changed)
@@ -185,12 +197,13 @@ class Batch:
         """Batches of at most that many images, with the same padding."""
         if len(self) <= most:
             return [self]
-        images = (image[:, :height, :width] for image, (height, width) in zip(self.images, self.sizes, strict=True))
-        targets: Sequence[Instances | None] = self.targets or [None] * len(self)
-        unlabelled = self.unlabelled or [frozenset()] * len(self)
-        samples = list(map(Sample, images, self.positions, targets, self.seeds, unlabelled))
-        padded = self.images.shape[2], self.images.shape[3]
-        return [self.collate(samples[first : first + most], padded) for first in range(0, len(self), most)]
+        return [self._part(slice(first, first + most)) for first in range(0, len(self), most)]
+
+    def _part(self, images: slice) -> Self:
+        own = self.targets
+        targets = own.part(images) if isinstance(own, BatchTruth) else own[images]
+        listed = {name: getattr(self, name)[images] for name in ("images", "sizes", "seeds", "positions", "unlabelled")}
+        return replace(self, targets=targets, **listed)
 
     def unlabelled_mask(self, class_count: int) -> Tensor | None:
         """`unlabelled` as (B, C) bool on the images' device, or None if every image has every class labelled."""

@@ -6,6 +6,8 @@ from torchvision.models.detection._utils import BoxCoder, Matcher
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import box_iou, nms, roi_align
 
+from detfit.models import precision
+from detfit.models.norms import group_norm
 from detfit.models.rcnn import geometry, heads, pooling
 from detfit.models.rcnn.nms import survivors
 from detfit.models.rcnn.proposals import Proposals
@@ -58,6 +60,14 @@ def test_nms_of_a_batch_is_torchvisions_however_long_the_chains(chain):
     assert found[0][0].sum() == chain // 2
 
 
+def test_a_crowded_image_keeps_the_same_boxes_without_comparing_all_pairs_at_once(monkeypatch):
+    groups = [random_boxes(2 * 300, 0).view(2, 300, 4), random_boxes(2 * 23, 1).view(2, 23, 4)]
+    expected = survivors(groups, 0.7)
+    monkeypatch.setattr("detfit.models.rcnn.nms._MOST_BOXES", 299)
+    monkeypatch.setattr("detfit.models.rcnn.nms.pairwise_iou", None)
+    assert torch.equal(survivors(groups, 0.7), expected) and not expected.all()
+
+
 def test_mask_targets_are_aligned_roi_align():
     masks = [(torch.rand(shape) > 0.5).to(torch.uint8) for shape in ((3, 210, 220), (2, 230, 205))]
     images = [Instances(torch.zeros(len(own), 4), torch.zeros(len(own)), own) for own in masks]
@@ -73,7 +83,9 @@ def test_mask_targets_are_aligned_roi_align():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(("samples", "aligned"), [(1, True), (2, True), (2, False)])
-def test_pooling_has_torchvisions_values_and_gradients(samples, aligned, device, monkeypatch):
+@pytest.mark.parametrize("gpu_path", [False, True])
+def test_pooling_has_torchvisions_values_and_gradients(samples, aligned, device, gpu_path, monkeypatch):
+    monkeypatch.setattr(precision, "GPU_TYPES", (device,) if gpu_path else ())
     maps = [torch.randn(2, 5, 256 // n, 320 // n, requires_grad=True, device=device) for n in (4, 8, 16)]
     extremes = torch.tensor([[0, 0, 320, 256], [319, 255, 320, 256], [0, 0, 0.5, 0.5]])
     boxes, images = torch.cat([random_boxes(20, 0), extremes]).to(device), torch.arange(23, device=device) // 15
@@ -84,9 +96,42 @@ def test_pooling_has_torchvisions_values_and_gradients(samples, aligned, device,
         return pooled, *torch.autograd.grad(pooled, maps, upstream)
 
     ours = pooled_with_gradients()
-    assert all(map(torch.equal, ours, pooled_with_gradients())), "deterministic without being asked"
+    assert ("TorchvisionBackward" in ours[0].grad_fn.name()) == gpu_path
+    assert gpu_path or all(map(torch.equal, ours, pooled_with_gradients())), "deterministic without being asked"
     monkeypatch.setattr(torch.jit, "is_tracing", lambda: True)  # the export uses torchvision's
     torch.testing.assert_close(ours, pooled_with_gradients(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_group_norm_keeps_half_precision_and_its_layout_on_a_gpu(device, dtype, monkeypatch):
+    monkeypatch.setattr(precision, "GPU_TYPES", (device,))
+    norm, upstream = group_norm(16).to(device), torch.randn(2, 16, 9, 7, device=device)
+    torch.nn.init.normal_(norm.weight)
+    maps = (1 + 3 * torch.randn_like(upstream)).to(dtype, memory_format=torch.channels_last).requires_grad_()
+    with torch.autocast(device, dtype):
+        found = norm(maps)
+    assert found.dtype == dtype and found.is_contiguous(memory_format=torch.channels_last)
+
+    def with_gradients(values):
+        return [own.float() for own in (values, *torch.autograd.grad(values, [maps, *norm.parameters()], upstream))]
+
+    for ours, expected in zip(with_gradients(found), with_gradients(norm(maps.float())), strict=True):
+        assert (ours - expected).norm() < 0.02 * expected.norm()
+
+
+def test_the_gpu_path_gives_the_same_step_and_exact_does_not_take_it(monkeypatch):
+    model, batch = tiny_model().train(), synthetic_batch([2, 0, 3], SMALL, 3, masks=True)
+
+    def gradient():
+        parts = torch.autograd.grad(sum(model.losses(batch).values()).sum(), list(model.parameters()))
+        return torch.cat([part.flatten() for part in parts])
+
+    expected = gradient()
+    monkeypatch.setattr(precision, "GPU_TYPES", ("cpu",))
+    assert 0 < (gradient() - expected).norm() < 1e-4 * expected.norm()
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert torch.equal(gradient(), expected)
 
 
 def test_sampling_is_uniform_and_indifferent_to_order():

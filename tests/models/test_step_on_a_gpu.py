@@ -1,16 +1,21 @@
 """What a step asks of a GPU, found out without one."""
 
+import re
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks import counting
+from detfit.models.precision import resolve_precision
 from detfit.models.profiling import OperationCounter
 from detfit.models.rcnn import geometry
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures.geometry import Resize
-from tests.helpers import tiny_model
+from tests.helpers import tiny_config, tiny_model
 
 SMALL = Resize("longest", 64)
 
@@ -67,18 +72,35 @@ def test_a_step_on_a_fake_gpu_keeps_every_tensor_there_and_never_waits_for_a_cop
         model.to("cuda").losses(batch.to("cuda"))  # moves the anchors
         with OperationCounter() as count:
             terms = model.losses(batch.to("cuda"))
-        assert model.rpn.head([terms["box"].new_zeros(1, 16, 4, 4)])[0][0].dtype.itemsize == (2 if mixed else 4)
+        pyramid = model.fpn(model.backbone(terms["box"].new_zeros(1, 3, 64, 64)))
+    assert {level.dtype.itemsize for level in pyramid} == {2 if mixed else 4}
     assert count.host_reads == 3
     assert {(term.device.type, term.dtype) for term in terms.values()} == {("cuda", torch.float32)}
 
 
 @pytest.mark.slow
-def test_the_backward_pass_stays_on_its_device():
+@pytest.mark.parametrize("gpu_path", [False, True])
+def test_the_backward_pass_stays_on_its_device(gpu_path, monkeypatch):
     """Autograd asks the driver about a fake GPU, so here the other device is `meta`."""
+    monkeypatch.setattr("detfit.models.rcnn.pooling.takes_gpu_path", lambda _: gpu_path)
     model, batch = tiny_model().train(), synthetic_batch([2, 0], SMALL, 3, masks=True)
     with FakeTensorMode(allow_non_fake_inputs=True), MadeUpValues():
         counted_step(model.to("meta"), batch, "meta")
     assert {parameter.grad.device.type for parameter in model.parameters()} == {"meta"}
+
+
+@pytest.mark.variant
+def test_a_medium_step_asks_no_more_of_a_gpu_than_stocks_or_exacts():
+    lines = counting.medium_step(SimpleNamespace(accelerator="cpu"))
+    stock, exact, ours = (list(map(float, re.findall(r"[\d.]+", line.partition(": ")[2]))) for line in lines)
+    assert len(ours) == 4 and all(own <= min(others) for own, *others in zip(ours, stock, exact, strict=True))
+
+
+@pytest.mark.parametrize(("capability", "expected"), [(6, "32-true"), (7, "16-mixed"), (8, "bf16-mixed")])
+def test_auto_is_the_fastest_precision_that_a_gpu_has(capability, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (capability, 0))
+    assert resolve_precision(tiny_config("trainer.precision=auto"), on_gpu=True) == expected
+    assert resolve_precision(tiny_config("trainer.precision=auto", "exact=true"), on_gpu=True) == "32-true"
 
 
 class LargestTensor(TorchDispatchMode):

@@ -47,7 +47,8 @@ def has_area(boxes: Tensor, least_side: float) -> Tensor:
 
 
 def areas(boxes: Tensor) -> Tensor:
-    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    x1, y1, x2, y2 = boxes.unbind(dim=-1)
+    return (x2 - x1) * (y2 - y1)
 
 
 def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:

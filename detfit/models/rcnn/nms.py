@@ -1,4 +1,8 @@
-"""Non-maximum suppression for a whole batch. torchvision's takes one image and one level a call, and waits in each."""
+"""Non-maximum suppression for a whole batch.
+
+torchvision's takes one image a call, goes through its boxes one after the other, and makes the host wait in each call.
+Ours compares all pairs at once, so it leaves crowded images to torchvision's, which needs one bit for a pair.
+"""
 
 from collections.abc import Sequence
 
@@ -10,6 +14,7 @@ from torchvision.ops import nms
 from detfit.models.rcnn.geometry import pairwise_iou
 
 _ROUNDS_BETWEEN_READS = (24, 128)
+_MOST_BOXES = 2048  # of a group; their pairs take 16 MB a tensor for each image
 
 
 def survivors(groups: Sequence[Tensor], threshold: float) -> Tensor:
@@ -21,6 +26,8 @@ def survivors(groups: Sequence[Tensor], threshold: float) -> Tensor:
     if torch.jit.is_tracing():  # ONNX has an operator for it, and an export takes one image
         return torch.cat([_survivors_of_one(boxes[0], threshold) for boxes in groups])[None]
     longest = max(boxes.shape[1] for boxes in groups)
+    if longest > _MOST_BOXES:
+        return torch.cat([torch.stack([_survivors_of_one(own, threshold) for own in boxes]) for boxes in groups], dim=1)
     # For each box, the better ones of its group that overlap it.
     rivals = [F.pad((pairwise_iou(own, own) > threshold).tril_(-1), (0, longest - own.shape[1])) for own in groups]
     numbers = torch.cat([torch.arange(own.shape[1], device=own.device) for own in groups]).repeat(len(groups[0]))

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from torchvision.ops import roi_align
 
 from detfit.models.detector import float32
+from detfit.models.precision import takes_gpu_path
 from detfit.models.rcnn.geometry import areas
-from detfit.models.rcnn.roi_align import roi_align_rows
+from detfit.models.rcnn.roi_align import TorchvisionBackward, roi_align_rows
 from detfit.structures.batches import BatchTruth, on_device
 
 _STRIDE_PER_SIDE = 16 / 224  # the FPN paper reads a 224-pixel box at stride 16
@@ -37,11 +38,16 @@ class FeatureMaps:
                 for maps, stride, chosen in zip(self._maps, self._strides, rows, strict=False)
             ]
             return torch.cat(pooled)[torch.cat(rows).argsort()]
-        maps = self._levels[levels]
-        maps[:, 0] += images * self._pixels.shape[1]
-        boxes = boxes / on_device(self._strides, self._device)[levels, None]
+        places = self._levels[levels]
+        places[:, 0] += images * self._pixels.shape[1]
+        on_level = boxes / on_device(self._strides, self._device)[levels, None]
+        pixels = self._pixels.flatten(0, 1)
         with float32(self._device):
-            return roi_align_rows(self._pixels.flatten(0, 1), maps, boxes, side, samples, aligned)
+            if not (takes_gpu_path(pixels) and pixels.requires_grad):
+                return roi_align_rows(pixels, places, on_level, side, samples, aligned)
+            regions = roi_align_rows(pixels.detach(), places, on_level, side, samples, aligned)
+        sources = self._maps[: len(self._strides)]
+        return TorchvisionBackward.apply(regions, images, boxes, levels, self._strides, samples, aligned, *sources)
 
     def patches(self, images: Tensor, places: Tensor, radius: int) -> tuple[Tensor, Tensor]:
         """(R, C, side, side) pixels within `radius` of `places`, and (R, 1, side, side): which are inside their map."""

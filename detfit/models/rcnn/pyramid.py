@@ -1,11 +1,14 @@
 """A feature pyramid for any backbone."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import FeaturePyramidNetwork
-from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
+
+from detfit.models.precision import takes_gpu_path
 
 Norm = Callable[[int], nn.Module]
 
@@ -14,11 +17,17 @@ class TopDownPyramid(FeaturePyramidNetwork):
     """torchvision's FPN, over a backbone with several maps. One coarser level is added, for proposals only."""
 
     def __init__(self, in_channels: Sequence[int], strides: Sequence[int], channels: int, norm: Norm) -> None:
-        super().__init__(list(in_channels), channels, LastLevelMaxPool(), norm)
+        super().__init__(list(in_channels), channels, norm_layer=norm)
         self.strides = list(strides)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        return list(super().forward({str(level): item for level, item in enumerate(maps)}).values())
+        merged = self.inner_blocks[-1](maps[-1])
+        features = [self.layer_blocks[-1](merged)]
+        for level in reversed(range(len(maps) - 1)):
+            lateral = self.inner_blocks[level](maps[level])
+            merged = lateral + _upsampled(merged, lateral.shape[-2:])
+            features.insert(0, self.layer_blocks[level](merged))
+        return _with_coarser_level(features)
 
 
 class SimplePyramid(nn.Module):
@@ -45,8 +54,7 @@ class SimplePyramid(nn.Module):
         self.levels = nn.ModuleList(map(level, self.strides))
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        features = [level(maps[0]) for level in self.levels]
-        return [*features, F.max_pool2d(features[-1], kernel_size=1, stride=2)]
+        return _with_coarser_level([level(maps[0]) for level in self.levels])
 
 
 def pyramid_for(
@@ -55,3 +63,13 @@ def pyramid_for(
     if len(strides) == 1:
         return SimplePyramid(in_channels[0], strides[0], channels, norm)
     return TopDownPyramid(in_channels, strides, channels, norm)
+
+
+def _upsampled(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """CUDA's autocast would copy the pixels in float32, and every finer level would follow."""
+    with torch.autocast(maps.device.type, enabled=False) if takes_gpu_path(maps) else nullcontext():
+        return F.interpolate(maps, size=size, mode="nearest")
+
+
+def _with_coarser_level(features: list[Tensor]) -> list[Tensor]:
+    return [*features, F.max_pool2d(features[-1], kernel_size=1, stride=2)]

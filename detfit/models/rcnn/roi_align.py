@@ -1,14 +1,18 @@
-"""RoIAlign as a weighted sum of rows: a pixel is a row of all its channels, and both passes are `embedding_bag`.
+"""RoIAlign over a whole pyramid, without the host waiting to learn which boxes go to which level.
 
-torchvision's takes one pyramid level a call, so the host would wait to learn which boxes go where. On CUDA its
-backward pass is not deterministic either, unless it is compiled anew for each shape.
+The forward pass is a weighted sum of rows, where a pixel is a row of all its channels. The backward pass of that sum
+is deterministic, but adds up each pixel's readers in turn, and a small object's pixels have thousands. So on a GPU,
+unless the run is `exact`, torchvision's kernel takes its place and adds them all at once.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+_OUTSIDE = -1e4  # a coordinate at which torchvision's kernel finds no pixel, at any stride
 
 
 def roi_align_rows(pixels: Tensor, maps: Tensor, boxes: Tensor, side: int, samples: int, aligned: bool) -> Tensor:
@@ -55,3 +59,38 @@ class _WeightedRows(torch.autograd.Function):
         readers, weights = order // rows.shape[1], weights.flatten()[order]
         summed = F.embedding_bag(readers, gradient.contiguous(), offsets, mode="sum", per_sample_weights=weights)
         return summed, None, None
+
+
+class TorchvisionBackward(torch.autograd.Function):
+    """Joins regions that were `pooled` without a gradient to the `maps` that they came from."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        pooled: Tensor,
+        images: Tensor,
+        boxes: Tensor,
+        levels: Tensor,
+        strides: Sequence[int],
+        samples: int,
+        aligned: bool,
+        *maps: Tensor,
+    ) -> Tensor:
+        ctx.save_for_backward(images, boxes, levels)
+        ctx.settings = strides, samples, aligned, [item.shape for item in maps]
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (images, boxes, levels), (strides, samples, aligned, shapes) = ctx.saved_tensors, ctx.settings
+        # The kernel takes one level a call. Each call gets all boxes, with those of other levels outside the map.
+        elsewhere = levels != torch.arange(len(strides), device=levels.device)[:, None]
+        boxes = boxes.masked_fill(elsewhere[:, :, None], _OUTSIDE)
+        regions = torch.cat([images[:, None].expand(len(strides), -1, 1), boxes], dim=2)
+        gradient, cells = gradient.contiguous(), gradient.shape[2:]
+        # A private operator, since the public one would run its forward pass too. tests/models/test_rcnn.py holds it.
+        by_level = [
+            torch.ops.torchvision._roi_align_backward(gradient, own, 1 / stride, *cells, *shape, samples, aligned)
+            for own, stride, shape in zip(regions, strides, shapes, strict=True)
+        ]
+        return None, None, None, None, None, None, None, *by_level
