@@ -9,7 +9,12 @@ from typing import TypeGuard
 
 from detfit.redaction import redact
 
-_OUT_OF_MEMORY = re.compile("can't allocate|out of memory|OutOfMemoryError|bad_alloc|STATUS_ALLOC_FAILED")
+_OUT_OF_MEMORY = re.compile(
+    "can't allocate|out of memory|OutOfMemoryError|bad_alloc"
+    "|STATUS_ALLOC_FAILED"  # cuBLAS, and cuDNN 8
+    "|(HOST|DEVICE)_ALLOCATION_FAILED"  # cuDNN 9
+    "|unable to find an engine"  # torch, once every way to run a convolution has failed to get its workspace
+)
 _NO_ROOM = re.compile("failed to map segment|cannot allocate memory|can't start new thread|out of memory", re.I)
 _LEAST_ROOM_BYTES = 2**26
 

@@ -125,6 +125,9 @@ class Trouble(Callback):
     def _raise(self) -> None:
         raise ZeroDivisionError("a planted error")
 
+    def _lose_nccl(self) -> None:
+        raise torch.distributed.DistBackendError("NCCL error: remote process exited or there was a network error")
+
     def _exhaust_memory(self) -> None:
         torch.empty(2**55)
 

@@ -36,6 +36,8 @@ def as_failure(error: BaseException, rank: int, phase: str) -> DetfitError:
     message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error, limit=-_FRAMES_SHOWN)).rstrip()}"
     if isinstance(error, torch.AcceleratorError):
         return BrokenJobError(message, f"the device of rank {rank} failed", [rank])
+    if isinstance(error, dist.DistError):  # NCCL's is raised in a rank that is left, so this rank is not to blame
+        return BrokenJobError(message, "the ranks lost their connection")
     return DetfitError(message)
 
 

@@ -1,8 +1,11 @@
 """What this machine gives a rank: cores, shared memory, and GPUs that torch can use."""
 
 import os
+import re
 import shutil
 import sys
+from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -30,8 +33,11 @@ def shared_memory_bytes() -> int:
     return shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.exists() else sys.maxsize
 
 
-def require_working_driver() -> None:
-    """GPUs are counted through NVML, which answers under any driver. Only starting CUDA shows that it works."""
+def require_working_driver(gpus: Sequence[int | torch.device] = ()) -> None:
+    """GPUs are counted through NVML, which answers under any driver. Only starting CUDA shows that it works.
+
+    torch must also have kernels for `gpus`. It only warns if not, and fails at the first operation.
+    """
     if not torch.cuda.device_count():
         return
     try:
@@ -42,6 +48,26 @@ def require_working_driver() -> None:
             f"torch {torch.__version__} cannot use this machine's GPUs: {cause}. {_driver_advice()}"
             "To go on without a GPU, set trainer.accelerator=cpu."
         ) from None
+    for gpu in gpus if torch.version.cuda else ():  # ROCm names its targets differently
+        _require_kernels(gpu)
+
+
+def _require_kernels(gpu: int | torch.device) -> None:
+    """Code for `sm_XY` runs on X.Y and later X.Z. The driver compiles that for `compute_XY` for anything later."""
+    capability = torch.cuda.get_device_capability(gpu)
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    built_for = [(kind, (int(major), int(minor))) for kind, major, minor in targets]
+    usable = [own for kind, own in built_for if own <= capability and (kind == "compute" or own[0] == capability[0])]
+    if usable or not built_for:
+        return
+    remedy = "Install a newer torch, or one for a newer CUDA (pytorch.org/get-started has the command)."
+    if capability < min(own for _, own in built_for):
+        remedy = f"The wheels for CUDA 12.6 go back to 5.0:\n  {_install_for_cuda_12()}"
+    raise UserError(
+        f"torch {torch.__version__} for CUDA {torch.version.cuda} has no kernels for {torch.cuda.get_device_name(gpu)} "
+        f"(compute capability {capability[0]}.{capability[1]}). {remedy}\n"
+        "To go on without this GPU, set trainer.devices to others, or trainer.accelerator=cpu."
+    )
 
 
 def _driver_advice() -> str:
@@ -51,8 +77,9 @@ def _driver_advice() -> str:
     advice = f"This wheel needs NVIDIA driver {_LEAST_DRIVERS[major]} or later; nvidia-smi shows yours. "
     if major == "12":
         return advice
-    wheel = f"torch=={torch.__version__.partition('+')[0]}+cu126"
-    return (
-        f"{advice}With driver {_LEAST_DRIVERS['12']} or later, install {wheel} and its torchvision instead "
-        "(pytorch.org/get-started has the command). "
-    )
+    return f"{advice}With driver {_LEAST_DRIVERS['12']} or later, run `{_install_for_cuda_12()}`. "
+
+
+def _install_for_cuda_12() -> str:
+    wheels = (f"{name}=={version(name).partition('+')[0]}+cu126" for name in ("torch", "torchvision"))
+    return f"pip install {' '.join(wheels)} --index-url https://download.pytorch.org/whl/cu126"

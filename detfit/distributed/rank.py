@@ -51,7 +51,7 @@ def connected(context: RankContext, store: dist.Store) -> Iterator[None]:
     with signals.noticed_by(request_stop), _environment(variables):
         signals.unblock()
         if context.topology.gpus:
-            require_working_driver()
+            require_working_driver([context.device])
         collectives.count_in(activity)
         collectives.connect(dist.PrefixStore("group", store), rank, ranks, context.device, context.topology.backend)
         try:

@@ -126,13 +126,14 @@ def validation(trials: Trials) -> Finding:
 
 
 def bf16(trials: Trials) -> Finding:
-    if not _devices(trials)[0]["bf16"]:
-        raise NotApplicableError("the GPU has no bf16, so precision=auto is float32")
-    mixed = _short_run(trials, "bf16", trials.one, "trainer.precision=bf16-mixed", "stop_at_step=2")
+    """Or fp16, on a GPU that has only that."""
+    if (precision := _devices(trials)[0]["precision"]) == "32-true":
+        raise NotApplicableError("the GPU has no tensor cores, so precision=auto is float32")
+    mixed = _short_run(trials, "bf16", trials.one, f"trainer.precision={precision}", "stop_at_step=2")
     found = _deviations(trials, mixed)
     loss, norm = found["loss"], found["grad_norm"]
-    summary = f"against float32: {loss:.1e} apart in loss, {norm:.1e} in grad_norm"
-    holds = 0 < loss < 0.05 and norm < 0.25  # with an equal loss, nothing ran in bf16
+    summary = f"{precision} against float32: {loss:.1e} apart in loss, {norm:.1e} in grad_norm"
+    holds = 0 < loss < 0.05 and norm < 0.25  # with an equal loss, nothing ran in half precision
     return _judged(holds, summary, {"loss": loss, "grad_norm": norm}, f"Use trainer.precision=32-true. {_REINSTALL}.")
 
 

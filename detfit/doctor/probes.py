@@ -22,6 +22,7 @@ from detfit.distributed.memory_usage import MB
 from detfit.distributed.rank import RankContext
 from detfit.distributed.topology import Topology
 from detfit.models.build import ModelSpec, build_detector, resize_for
+from detfit.models.precision import fastest_precision
 from detfit.models.profiling import OperationCounter
 from detfit.models.synthetic import synthetic_batch
 from detfit.storage import write_json
@@ -40,11 +41,13 @@ def describe_host(topology: Topology) -> dict[str, Any]:
 
 
 def describe_devices(topology: Topology) -> dict[str, Any]:
-    if not topology.gpus:
-        return {"models": [f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"], "bf16": True}
-    machine.require_working_driver()
-    gpus = [torch.cuda.get_device_properties(gpu) for gpu in topology.gpus]
-    return {"models": [gpu.name for gpu in gpus], "bf16": gpus[0].major >= 8}
+    if not topology.gpus:  # any CPU can try bf16, if slowly
+        model = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
+        return {"models": [model], "precision": "bf16-mixed"}
+    machine.require_working_driver(topology.gpus)
+    torch.cuda.set_device(topology.gpus[0])
+    models = [torch.cuda.get_device_name(gpu) for gpu in topology.gpus]
+    return {"models": models, "precision": fastest_precision(on_gpu=True)}
 
 
 def time_all_reduce(hang_seconds: float, topology: Topology) -> dict[str, Any]:
@@ -52,7 +55,7 @@ def time_all_reduce(hang_seconds: float, topology: Topology) -> dict[str, Any]:
     return start_ranks(_time_all_reduce, topology, hang_seconds)
 
 
-def _time_all_reduce(context: RankContext, *_: object) -> dict[str, Any]:
+def _time_all_reduce(context: RankContext, _watchdog: object = None) -> dict[str, Any]:
     ranks = context.topology.ranks
     values = torch.full((_BUCKET_BYTES // 4,), context.rank + 1.0, device=context.device)
     collectives.sum_in_place(values)

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Generator
+from dataclasses import replace
 
 from lightning.pytorch import Trainer
 
@@ -29,7 +30,7 @@ from detfit.training.controller import RunController
 from detfit.training.data_module import DetectionData
 from detfit.training.guards.loading import LoadingGuard
 from detfit.training.guards.memory import MemoryUseGuard
-from detfit.training.guards.out_of_memory import OutOfMemoryGuard
+from detfit.training.guards.out_of_memory import OutOfMemoryGuard, gpu_headroom
 from detfit.training.guards.steps import DriftGuard, NonFiniteGuard, UnreadableGuard
 from detfit.training.module import DetectionModule
 from detfit.training.private import seek, validation_on_request_only
@@ -71,7 +72,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
         validation = Validation(job.dataset, "val", job.spec.classes, resize, config, context, config.validates_loss)
         logger = build_logger(config, job.run_dir, job.first_step, context.rank)
         recorder = Recorder(RunDisk(job.run_dir, job.run, retries), logger, job.first_step, activity)
-        memory = OutOfMemoryGuard(config, job.dataset.splits, recorder)
+        memory = OutOfMemoryGuard(config, job.dataset.splits, recorder, gpu_headroom if context.topology.gpus else None)
         controller = _controller(job, model, validation, recorder, memory, context)
         module = DetectionModule(
             model, config, precision, timeline.total_steps, job.state, controller, memory, activity
@@ -104,7 +105,7 @@ def fit(job: Job, context: RankContext) -> TrainResult:
             detect_anomaly=config.trainer.detect_anomaly,
         )
     seek(trainer, job.first_step, job.state.epochs_closed)
-    stream = _training_stream(job, resize, context, retries)
+    stream = _training_stream(job, resize, context, retries, memory.grows)
     data = DetectionData(stream, timeline, validation, controller.validation_is_due, activity)
     with instead_of_signal_handlers(trainer), validation_on_request_only(trainer):
         trainer.fit(module.train(), datamodule=data, ckpt_path=job.checkpoint, weights_only=True)
@@ -144,13 +145,15 @@ def _controller(
 
 
 def _training_stream(
-    job: Job, resize: Resize, context: RankContext, retries: RetryPolicy
+    job: Job, resize: Resize, context: RankContext, retries: RetryPolicy, whole_shares: bool
 ) -> Generator[RankBatch, None, None]:
     config, dataset, split = job.config, job.dataset, job.dataset.splits["train"]
     flipped = flipped_labels(dataset.classes, config.augment)
     reader = StrictReader(split, dataset.apply_exif, config.model.masks, flipped, tiled=bool(resize.tile))
     plan = StepPlan(split, config.seed, config.batch_size, job.timeline, repeats_for(split, config))
     sharding = Sharding.of(config, context.topology.ranks)
+    if whole_shares:  # the rank cuts them into passes itself
+        sharding = replace(sharding, pass_size=config.batch_size)
     whole_image, transforms = config.tiles.whole_image, build_transforms(config.augment, flipped)
     batches = TrainingBatches(
         reader, plan, sharding, context.rank, resize, config.augment, config.seed, whole_image, transforms

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.distributed import DistError
 
 from detfit.config.schema import Config
 from detfit.distributed import collectives, metrics
 from detfit.distributed.activity import Activity
 from detfit.distributed.failures import as_failure
-from detfit.errors import DetfitError, is_out_of_memory
+from detfit.errors import DetfitError, first_line, is_out_of_memory
 from detfit.inference.detect import detect
 from detfit.loading.batches import RankBatch
 from detfit.models.compiling import compilation
@@ -74,7 +75,7 @@ class DetectionModule(LightningModule):
         self._activity.step = step = self.global_step + 1
         scale = self._state.loss_scale if self.precision == "16-mixed" else 1.0
         logged = metrics.take()
-        while True:  # until no rank has run out of memory
+        while True:  # until no rank has run out of memory, and no gradient has overflowed
             metrics.put_back(logged)
             image_losses, failure, again = self._add_gradients(item, scale)
             gradients = [parameter.grad for parameter in self._trainable if parameter.grad is not None]
@@ -84,14 +85,18 @@ class DetectionModule(LightningModule):
             loss, norm, flags = reduce_step(own_loss / max(1, item.step_images), own_norm, own_flags)
             if "failed" in flags:
                 self._controller.abandon_step(self.trainer, flags, failure)
-            if "again" not in flags:
+            overflowed = scale > 1 and math.isfinite(loss) and not math.isfinite(norm)
+            if "again" in flags:
+                torch.cuda.empty_cache()  # cuDNN, cuBLAS and NCCL cannot use what torch keeps for itself
+            elif overflowed and not self.config.exact:
+                scale /= 2  # where fp16 overflows depends on the ranks and passes, so skipping the step would too
+            else:
                 break
             self.zero_grad()
         skipped = not (math.isfinite(loss) and math.isfinite(norm))
-        overflowed = skipped and scale > 1 and math.isfinite(loss)
-        if self.precision == "16-mixed":
-            adjust_loss_scale(self._state, overflowed)
         lr, diverged = self._lr(), skipped and not overflowed
+        if self.precision == "16-mixed":
+            adjust_loss_scale(self._state, scale, overflowed, diverged)
         self._update(gradients, norm, scale, skipped)
         result = StepResult(step, loss, norm, flags, lr, skipped, diverged, image_losses, item.unreadable)
         return {"loss": torch.tensor(loss), "result": result}
@@ -120,9 +125,11 @@ class DetectionModule(LightningModule):
         except Exception as error:
             if isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error):
                 raise  # the device can do nothing more, not even save
+            if isinstance(error, DistError):
+                raise  # the ranks can no longer agree on anything
             if not (begun and is_out_of_memory(error)):
                 return [], as_failure(error, collectives.rank(), self._activity.phase), False
-            return [], self._memory.shrink(begun[-1], "train", self._activity.step), True
+            return [], self._memory.shrink(begun[-1], "train", self._activity.step, first_line(error)), True
         for parameter in frozen:
             parameter.grad = None
         return image_losses, item.failure, False
@@ -174,8 +181,10 @@ class DetectionModule(LightningModule):
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-            if failure := self._memory.shrink(batch, "val", self.global_step):
+                failure = self._memory.shrink(batch, "val", self.global_step, first_line(error))
+            if failure:
                 raise failure
+            torch.cuda.empty_cache()
 
     def _validate(self, batch: Batch) -> list[Instances]:
         # Not compiled: each image has its own padded size here, and `eval` is to give the same numbers.

@@ -2,7 +2,9 @@
 
 import os
 import resource
+from contextlib import nullcontext
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -52,6 +54,30 @@ def test_without_a_gpu_no_driver_is_needed(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     monkeypatch.setattr("torch.cuda.init", lambda: pytest.fail("CUDA was started"))
     machine.require_working_driver()
+
+
+CUDA_13 = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
+
+
+@pytest.mark.parametrize(
+    ("targets", "capability", "says"),
+    [
+        (CUDA_13, (7, 0), r"no kernels for Some GPU \(compute capability 7.0\).*\n  pip install torch==\S+\+cu126 "),
+        (CUDA_13, (7, 5), None),
+        (CUDA_13, (8, 9), None),
+        (CUDA_13, (13, 0), None),
+        ("sm_50 sm_70 sm_90a", (9, 0), None),
+        ("sm_50 sm_70 sm_90a", (12, 0), "Install a newer torch"),
+    ],
+)
+def test_a_gpu_without_kernels_is_refused_with_the_wheel_to_install(monkeypatch, targets, capability, says):
+    answers = {"device_count": 2, "init": None, "get_arch_list": targets.split(), "get_device_name": "Some GPU"}
+    for name, answer in (answers | {"get_device_capability": capability}).items():
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=answer))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with pytest.raises(UserError, match=says) if says else nullcontext():
+        machine.require_working_driver([1])
+    torch.cuda.get_device_capability.assert_called_once_with(1)  # the other one may only drive a screen
 
 
 def test_too_little_shared_memory_is_said_at_the_start(tiny, trained):

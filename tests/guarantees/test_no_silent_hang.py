@@ -127,9 +127,10 @@ def test_several_non_finite_steps_stop_the_run_with_its_last_good_checkpoint(tin
     assert checkpoint(tmp_path / "run")["global_step"] == 2
 
 
-def test_fp16_overflows_do_not_count_as_non_finite(tiny, tmp_path):
+@pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.variant)])
+def test_an_fp16_overflow_is_no_divergence_and_costs_its_step_only_under_exact(tiny, tmp_path, exact):
     settings = ["trainer.precision=16-mixed", "guards.max_nonfinite_steps=1", "batch_size=1", "image_size=32"]
-    run(*tiny, *settings, "trainer.devices=2", "stop_at_step=10", "run_dir=run")
+    run(*tiny, *settings, f"exact={exact}", "trainer.devices=2", "stop_at_step=10", "run_dir=run")
     skipped = sum("train/skipped" in row for row in rows(tmp_path / "run"))
-    assert 0 < skipped < 10
-    assert checkpoint(tmp_path / "run")["detfit"]["state"]["loss_scale"] == 2 ** (16 - skipped)
+    scale = checkpoint(tmp_path / "run")["detfit"]["state"]["loss_scale"]
+    assert 1 < scale < 2**16 and (scale == 2 ** (16 - skipped) if exact else skipped == 0)

@@ -48,11 +48,12 @@ def test_a_lost_worker_or_a_hang_is_mended(exact, unbroken, what, reason):
     [
         (fault("Trouble", what="die", where="step", nth=2), 2, 1, "error: Rank 1 was killed by SIGKILL"),
         (["guards.memory_limit_mb=1", "guards.memory_every_seconds=0"], 3, 1, "Saved at step 3"),
+        (fault("Trouble", what="lose_nccl", where="step"), 2, 1, "restarts): the ranks lost their connection."),
         (fault("Trouble", what="raise", where="step"), 1, 1, "a planted error"),
         (fault("Trouble", what="terminate", where="step"), 1, 143, "Stopped by a signal"),
         ([*fault("Poison", steps=[1]), "guards.max_nonfinite_steps=1"], 1, 1, "not finite"),
     ],
-    ids=["the same again", "the limit", "a mistake", "a signal", "diverged"],
+    ids=["the same again", "the limit", "NCCL again", "a mistake", "a signal", "diverged"],
 )
 def test_what_is_not_tried_again(tiny, settings, starts, code, says):
     output = run(*tiny, *settings, "guards.restarts=2", "trainer.devices=2", "run_dir=run", expect=code).output

@@ -41,7 +41,8 @@ class NonFiniteGuard(Guard):
         self.recorder.add_event(result.step, "skipped", images=names)
         message = (
             f"The loss or its gradient was not finite in {self.state.nonfinite_streak} steps in a row, up to step "
-            f"{result.step}. Check the images named above, or start again with a lower optim.lr."
+            f"{result.step}. Check the images named above, or start again with a lower optim.lr. If the precision is "
+            "16-mixed, resume with trainer.precision=32-true."
         )
         return Verdict(DetfitError(message), save=False) if self.state.nonfinite_streak >= self.limit else None
 

@@ -80,8 +80,13 @@ def exact_backward(module: LightningModule, parameters: Sequence[nn.Parameter], 
         parameter.grad = torch.empty_like(parameter).copy_(part)
 
 
-def adjust_loss_scale(state: RunState, overflowed: bool) -> None:
-    """`GradScaler`'s rule for fp16: halve on an overflow, double after a long time without one."""
+def adjust_loss_scale(state: RunState, scale: float, overflowed: bool, diverged: bool) -> None:
+    """`GradScaler`'s rule for fp16: halve on an overflow, double after a long time without one.
+
+    `scale` is that of the step's last attempt. A step that `diverged` at any scale says nothing about it.
+    """
+    if scale < state.loss_scale and not diverged:
+        state.loss_scale, state.steps_at_loss_scale = scale, 0
     state.steps_at_loss_scale += 1
     if overflowed or state.steps_at_loss_scale == _STEPS_BEFORE_SCALE_GROWTH:
         state.loss_scale *= 0.5 if overflowed else 2.0
