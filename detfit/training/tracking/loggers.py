@@ -4,11 +4,16 @@ import csv
 import io
 import os
 import re
+import threading
+import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -22,6 +27,8 @@ from detfit.config.targets import instantiate_as
 from detfit.runs.records import METRICS, read_rows
 from detfit.storage import atomic_write
 
+_LONGEST_MLFLOW_NAME = 250
+
 
 def build_logger(config: Config, run_dir: Path, first_step: int, rank: int) -> Logger:
     """Every rank gets one, if only a dummy, because callbacks such as `LearningRateMonitor` insist on it."""
@@ -31,7 +38,7 @@ def build_logger(config: Config, run_dir: Path, first_step: int, rank: int) -> L
     if isinstance(settings, Target):
         return instantiate_as(Logger, settings)
     if isinstance(settings, MlflowLogger):
-        return _mlflow_logger(settings, config, run_dir)
+        return _Mlflow(settings, config, run_dir)
     if isinstance(settings, WeightsAndBiasesLogger):
         return _wandb_logger(settings, config, run_dir)
     if settings.kind == "csv":
@@ -100,18 +107,6 @@ class _Csv(DummyLogger):
             file.write(text.getvalue().encode("utf-8-sig", errors="replace"))
 
 
-def _mlflow_logger(settings: MlflowLogger, config: Config, run_dir: Path) -> Logger:
-    uri = settings.tracking_uri or f"sqlite:///{run_dir.parent / 'mlflow.db'}"
-
-    def start() -> str:
-        logger = MLFlowLogger(settings.experiment, run_dir.name, uri)
-        logger.log_hyperparams(flatten(config.plain()))
-        return str(logger.run_id)
-
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # its own take minutes, and `LoggerFeed` retries
-    return _Mlflow(settings.experiment, uri, _remembered(run_dir / "mlflow.id", start))
-
-
 def _wandb_logger(settings: WeightsAndBiasesLogger, config: Config, run_dir: Path) -> Logger:
     run_id = _remembered(run_dir / "wandb.id", lambda: uuid.uuid4().hex[:12])
     options: dict[str, Any] = {"entity": settings.entity, "resume": "allow", "config": config.plain()}
@@ -126,25 +121,58 @@ def _remembered(file: Path, new_id: Callable[[], str]) -> str:
 
 
 class _Mlflow(MLFlowLogger):
-    """For a run that exists. Lightning's would ask the server about it, so a resume would depend on the server."""
+    """It first asks the server when it has something to send, so that no start or resume depends on the server."""
 
-    def __init__(self, experiment: str, uri: str, run_id: str) -> None:
+    def __init__(self, settings: MlflowLogger, config: Config, run_dir: Path) -> None:
         from mlflow import MlflowClient
 
-        super().__init__(experiment, tracking_uri=uri, run_id=run_id)
-        self._client = MlflowClient(uri)
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # its own take minutes, and `LoggerFeed` retries
+        uri = settings.tracking_uri or f"sqlite:///{run_dir.parent / 'mlflow.db'}"
+        super().__init__(settings.experiment, tracking_uri=uri)
+        self._client, self._id_file = MlflowClient(uri), run_dir / "mlflow.id"
+        self._parameters = flatten(config.plain())
+        self._new_logger = partial(MLFlowLogger, settings.experiment, run_dir.name, uri)
+        self._opening, self._own_id = threading.Lock(), ""
 
     @property
     def experiment(self) -> Any:
         return self._client
 
+    @property
+    def run_id(self) -> str:
+        with self._opening:  # a callback may ask while the feed's thread does
+            if not self._own_id:
+                run_id = _remembered(self._id_file, self._create_run)
+                self._client.update_run(run_id, "RUNNING")  # an earlier start has ended it
+                self._own_id = run_id
+        return self._own_id
+
+    def _create_run(self) -> str:
+        logger = self._new_logger()
+        logger.log_hyperparams(self._parameters)
+        return str(logger.run_id)
+
     def finalize(self, status: str = "success") -> None:
-        self._client.set_terminated(self.run_id, "FAILED" if status == "failed" else "FINISHED")
+        if self._own_id:
+            self._client.set_terminated(self._own_id, "FAILED" if status == "failed" else "FINISHED")
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """MLflow refuses most punctuation, and keys that look like paths to somewhere else."""
-        named = {re.sub(r"[^\w /-]|/(?=/|$)|^/", "_", name)[:250]: value for name, value in metrics.items()}
-        super().log_metrics(named, step)
+        """Lightning's own drops every letter that is not ASCII, although MLflow takes them."""
+        from mlflow.entities import Metric
+
+        names, now = mlflow_names(metrics), int(1000 * time.time())
+        batch = [Metric(names[name], float(value), now, step or 0) for name, value in metrics.items()]
+        self._client.log_batch(self.run_id, batch)
+
+
+def mlflow_names(names: Iterable[str]) -> dict[str, str]:
+    """MLflow refuses most punctuation, long names and those that look like paths. Names that would merge get a hash."""
+    allowed = {name: re.sub(r"[^\w /-]|/(?=/|$)|^/", "_", name)[:_LONGEST_MLFLOW_NAME] for name in names}
+    uses = Counter(allowed.values())
+    return {
+        name: own if uses[own] == 1 or own == name else f"{own[: _LONGEST_MLFLOW_NAME - 9]} {crc32(name.encode()):08x}"
+        for name, own in allowed.items()
+    }
 
 
 class _Wandb(WandbLogger):
