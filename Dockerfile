@@ -1,5 +1,8 @@
 # A CUDA training image. PyPI's torch brings the CUDA libraries; the host provides the driver, 580 or later.
-FROM nvidia/cuda:13.0.1-base-ubuntu24.04
+# The base image refuses an older driver, and that torch has no kernels for a V100 or older. For either, build with
+#   --build-arg CUDA=12.6.3 --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu126
+ARG CUDA=13.0.1
+FROM nvidia/cuda:${CUDA}-base-ubuntu24.04
 
 # The compilers and Python's headers are for the kernels that torch compiles.
 # Ubuntu removes superseded package versions, so pinning them would break the build.
@@ -13,7 +16,8 @@ ENV PATH=/opt/venv/bin:$PATH
 
 WORKDIR /opt/detfit
 COPY constraints.txt ./
-RUN pip install --no-cache-dir -r constraints.txt
+ARG TORCH_INDEX
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} -r constraints.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY detfit detfit

@@ -1,7 +1,11 @@
 PYTHON ?= python3
+# The newest that torch supports.
+NEWEST_PYTHON ?= python3.14
+MINUTES ?= 10
+EXTRAS := transformers,onnx,video,s3,gcs,mlflow,wandb
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-fast test-lowest test-strategy lint
+.PHONY: demo test test-all test-fast test-lowest test-newest test-strategy lint gpu-report
 
 demo: .venv/.installed-onnx
 	$(BIN)/python -m detfit train +experiment=coco_seg
@@ -32,6 +36,24 @@ test-lowest:
 	.venv-lowest/bin/python -m pytest -n 2 tests/datasets tests/images tests/loading tests/released tests/runs tests/guarantees tests/config tests/evaluation
 	.venv-lowest/bin/pip install $$($(PYTHON) tools/lowest_versions.py transformers mlflow wandb)
 	.venv-lowest/bin/python -m pytest -n 2 tests/models tests/commands
+
+# The built wheel with all extras, and the commands of the README and the tutorial. The tests run from a copy, where
+# they cannot import the sources.
+test-newest:
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	rm -rf .venv-newest/work
+	.venv-newest/bin/pip install --quiet build pytest pytest-timeout pytest-xdist
+	.venv-newest/bin/python -m build --outdir .venv-newest/work
+	.venv-newest/bin/pip uninstall --quiet --yes detfit
+	.venv-newest/bin/pip install --quiet -c constraints.txt "$$(ls .venv-newest/work/*.whl)[$(EXTRAS)]"
+	cp -r README.md pyproject.toml docs tests tools .venv-newest/work
+	cd .venv-newest/work && ../bin/python -m detfit train +experiment=coco_seg epochs=1
+	cd .venv-newest/work && ../bin/python -m pytest tests/test_docs.py::test_the_commands_run_as_typed \
+		tests/inference/test_video.py
+
+# The CUDA tests, doctor, a resume across devices and the benchmark, in one Markdown file under runs/.
+gpu-report: .venv/.installed-dev
+	$(BIN)/python tools/gpu_report.py --minutes $(MINUTES)
 
 # SafeDDP alone, beside the oldest torch that it supports and each older minor version of Lightning.
 test-strategy:

@@ -1,4 +1,5 @@
 # UNTRIED: this has never met a cluster.
+# It needs Kubernetes 1.29 or later, for podReplacementPolicy.
 # kubectl apply -f examples/job.yaml
 # One pod on a spot machine. Its disk may be lost, so each new pod goes on from the mirror, with any number of GPUs.
 apiVersion: batch/v1
@@ -21,11 +22,12 @@ spec:
       terminationGracePeriodSeconds: 120  # to finish the step, save and upload
       containers:
         - name: train
-          image: detfit  # built from the Dockerfile
+          image: registry.example.com/detfit:1  # built from the Dockerfile, and pushed where the nodes can pull it
           args:
             - train
             - +experiment=coco_seg
             - size=medium
+            - trainer.accelerator=cuda  # or a pod that sees no GPU would train on its CPUs
             - data.root=/data
             - run_dir=/scratch/run
             - resume=auto
@@ -33,7 +35,9 @@ spec:
           envFrom:
             - secretRef: {name: s3-credentials}  # AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
           resources:
-            limits: {nvidia.com/gpu: 4}
+            # Without requests, a pod gets the least CPU time and is evicted first. /dev/shm counts as its memory.
+            requests: {cpu: 20, memory: 64Gi}
+            limits: {memory: 64Gi, nvidia.com/gpu: 4}
           volumeMounts:
             - {name: data, mountPath: /data, readOnly: true}
             - {name: scratch, mountPath: /scratch}

@@ -1,14 +1,18 @@
 """Building configs, models and small datasets in tests."""
 
 import json
+import os
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from detfit.config.compose import compose
 from detfit.datasets.intake import load_dataset
+from detfit.errors import UserError
 from detfit.models.build import ModelSpec, build_detector
 from harness import TINY
 
@@ -16,6 +20,17 @@ CLASSES = ["disc", "square", "triangle"]
 
 
 USER_CODE = ("--config-dir", str(Path(__file__).parent / "user_code"))
+
+
+@contextmanager
+def downloading():
+    """Around a download of weights. Without a network the test is skipped, but in CI it fails."""
+    try:
+        yield
+    except UserError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
 
 
 def own_backbone(**arguments):

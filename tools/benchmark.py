@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import annotations, feeding, fingerprints, growth, strategy, training, validation
+from benchmarks import annotations, counting, feeding, fingerprints, growth, strategy, training, validation
 from benchmarks.measuring import Options
 
 WITH_DATASET = (
@@ -16,7 +16,7 @@ WITH_DATASET = (
     feeding.loading,
 )
 GENERATED = (
-    feeding.operations,
+    counting.medium_step,
     validation.validation,
     annotations.opening,
     fingerprints.fingerprints,

@@ -130,7 +130,10 @@ def test_sigusr1_to_torchrun_saves_with_the_option_in_the_docs(tiny, tmp_path):
     assert outcome.code == 1 and f"Saved at step {rows(tmp_path / 'run')[-1]['step']}." in outcome.output
 
 
-def test_the_docker_image_installs_every_extra():
+@pytest.mark.parametrize(
+    ("file", "pattern"), [("Dockerfile", r'pip install .*"\.\[(.*)\]"'), ("Makefile", "EXTRAS := (.*)")]
+)
+def test_the_docker_image_and_the_newest_python_get_every_extra(file, pattern):
     extras = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    installed = re.search(r'pip install .*"\.\[(.*)\]"', (PROJECT / "Dockerfile").read_text())
+    installed = re.search(pattern, (PROJECT / file).read_text())
     assert installed and set(installed[1].split(",")) == set(extras) - {"dev"}

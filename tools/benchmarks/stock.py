@@ -6,7 +6,7 @@ from pathlib import Path
 import timm
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.datasets import CocoDetection, wrap_dataset_for_transforms_v2
 from torchvision.models.detection import MaskRCNN
@@ -47,13 +47,13 @@ class Stock(LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-def loader(root: Path, split: str, on_gpu: bool) -> DataLoader:
+def loader(root: Path, split: str, on_gpu: bool, images: int = IMAGES_PER_RANK, repeats: int = 1) -> DataLoader:
     flip = v2.RandomHorizontalFlip(0.5 * (split == "train"))
     steps = v2.Compose([v2.ToImage(), flip, v2.ToDtype(torch.float32, scale=True), v2.ToPureTensor()])
     dataset = CocoDetection(root / split, str(root / f"annotations/instances_{split}.json"), transforms=steps)
     return DataLoader(
-        wrap_dataset_for_transforms_v2(dataset, ("boxes", "labels", "masks")),
-        IMAGES_PER_RANK,
+        ConcatDataset([wrap_dataset_for_transforms_v2(dataset, ("boxes", "labels", "masks"))] * repeats),
+        images,
         shuffle=split == "train",
         collate_fn=lambda samples: [list(column) for column in zip(*samples, strict=True)],
         num_workers=4 * on_gpu,
@@ -81,7 +81,11 @@ def main() -> None:
         callbacks=[Stopwatch(options.timings)],
         logger=False,
         enable_checkpointing=False,
-    ).fit(Stock(max(train.dataset.coco.cats) + 1, EPOCHS * len(train) // options.devices, options.lr), train, val)
+    ).fit(
+        Stock(max(train.dataset.datasets[0].coco.cats) + 1, EPOCHS * len(train) // options.devices, options.lr),
+        train,
+        val,
+    )
 
 
 if __name__ == "__main__":
