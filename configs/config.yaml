@@ -11,7 +11,7 @@ seed: 0                 # for the weights, the order of the images and their aug
 size: auto              # small, medium or large: what the keys that are auto aim at; auto: medium on GPUs, else small
 epochs: 24              # passes over the training images
 batch_size: 16          # images in a step, over all ranks together
-micro_batch_size: auto  # most images in one forward pass; auto: 4, and fewer while memory is short
+micro_batch_size: auto  # most images in one forward pass; auto: 4, more while a GPU has room, and fewer if memory is short
 loss_group_size: null   # images that always share a pass, for models whose loss or random draws pool over images
 image_size: null        # the side that model.resize scales to; null: the model's default, or less for small images
 exact: false            # the same bits on any number of ranks
@@ -88,7 +88,7 @@ trainer:
   accelerator: auto     # auto, cpu or cuda
   devices: auto         # ranks on each node, or a list of GPUs; auto: the launcher's count, every GPU, or one CPU rank
   num_nodes: auto       # auto: the launcher's count
-  precision: auto       # 32-true, bf16-mixed or 16-mixed; auto: bf16 where the hardware has it, but not under exact
+  precision: auto       # 32-true, bf16-mixed or 16-mixed; auto: bf16 if there is any, fp16 on a V100 or T4, 32-true if exact
   fast_dev_run: false   # true or N: that many steps and validation batches, in a new folder and without a logger
   limit_train_batches: null   # a count or a share of the batches, each of batch_size images
   limit_val_batches: null   # likewise; 0: never validate
