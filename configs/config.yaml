@@ -33,6 +33,7 @@ data:
   test: {annotations: null, images: null, dataset: null}   # as data.train
   sources: []           # several datasets in place of root: [{root: A}, {root: B, weight: 2}]
   classes: null         # train on these class names only
+  class_ids: auto       # [[name, id], ...] that come first in the model, with these ids; auto: those of init_from
   balance: 0            # draw images more often whose class is in under this share of the commonest one's images
   holdout: 0.2          # share of the training images that validate when there is no validation split
   folds: null           # cross-validation: cut the training images into this many folds; null: 5 if data.fold is set
@@ -77,6 +78,7 @@ ema:
 val:
   every_epochs: 1       # epochs between validations; the last epoch is always validated
   every_steps: null     # in place of every_epochs
+  at_start: auto        # validate before the first step, which can then be the best; auto: if the heads are trained
   loss: false           # also log val/loss, which costs a second forward pass
   metrics: {}           # name: {_target_: a function of (predictions, truth), or a torchmetrics class}
   monitor: null         # the name in metrics.jsonl that picks best.ckpt; null: val/segm_ap with masks, else val/bbox_ap
@@ -117,7 +119,8 @@ callbacks: {}           # name: {_target_: a Lightning callback, ...}
 
 run_dir: null           # where the results go; null: a new folder under runs/
 resume: null            # a run folder, a checkpoint, the URL of either, or auto
-init_from: null         # start a new run from these weights
+init_from: null         # start a new run from this run folder, checkpoint or file of weights
+init_classes: auto      # [[your class, the trained class that it starts as, or null], ...]; auto: by their overlap
 stop_at_step: null      # save and stop after this step, leaving the schedule alone
 allow_data_change: false   # resume although images or annotations have changed
 trust_code: false       # run the code that a checkpoint names

@@ -1,4 +1,6 @@
 # The networks and budgets that `size` chooses from. detfit/planning/rules.py fits them to a dataset.
+# A size starts from the first of its `detectors` that suits. Its `network` is for when there is none, or when the
+# user shapes the network.
 small:
   network:
     backbone.name: resnet18.a1_in1k
@@ -21,6 +23,9 @@ small:
   validations: 3            # the most
 
 medium:
+  detectors:
+    - &mask_rcnn {model: mask_rcnn_r50_coco, masks: true}
+    - &faster_rcnn {model: faster_rcnn_r50_coco, masks: false}
   network: &full_width
     backbone.name: convnext_tiny.fb_in22k_ft_in1k
     model.fpn_channels: 256
@@ -42,6 +47,11 @@ medium:
   validations: 20
 
 large:
+  detectors:
+    - {model: rf_detr_seg, masks: true, queries: 200, exact: false}
+    - {model: rf_detr, masks: false, queries: 300, exact: false}
+    - *mask_rcnn
+    - *faster_rcnn
   network:
     <<: *full_width
     backbone.name: facebook/dinov2-base

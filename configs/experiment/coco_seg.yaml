@@ -9,5 +9,7 @@ batch_size: auto
 image_size: auto
 data:
   balance: auto
+ema:
+  decay: auto
 val:
   every_epochs: auto

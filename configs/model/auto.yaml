@@ -1,5 +1,5 @@
 # @package _global_
-# An R-CNN whose widths follow `size`, and whose anchors and regions follow the dataset.
+# The network of `size` or of `init_from`: a whole detector, or an R-CNN whose anchors and regions follow the dataset.
 defaults:
   - mask_rcnn@model
   - _self_

@@ -3,7 +3,7 @@
 defaults:
   - _self_
   - override /backbone: builtin
-  - override /optim: adamw_finetune
+  - override /optim: auto
 
 loss_group_size: 2
 model:
@@ -11,5 +11,6 @@ model:
   name: facebook/detr-resnet-50   # on the hub, or a folder that save_pretrained wrote
   resize: null                    # null: as the model's own processor does it
   default_size: null
+  queries: auto         # the most objects that it finds in an image; null: as published; auto: more for crowded images
   auxiliary_loss: true  # also train on each decoder layer's output; changes no prediction
   score_threshold: 0.0

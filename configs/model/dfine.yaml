@@ -1,6 +1,6 @@
-# D-FINE, from COCO weights; needs the extra `transformers`.
+# D-FINE, from Objects365 and COCO weights; needs the extra `transformers`.
 defaults:
   - detr
   - _self_
 
-name: ustc-community/dfine-small-coco
+name: ustc-community/dfine-small-obj2coco

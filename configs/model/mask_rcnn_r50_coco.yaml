@@ -4,7 +4,7 @@ defaults:
   - mask_rcnn@model
   - _self_
   - override /backbone: builtin
-  - override /optim: adamw_finetune
+  - override /optim: auto
 
 backbone:
   freeze: 2

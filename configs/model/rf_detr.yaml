@@ -3,4 +3,4 @@ defaults:
   - detr
   - _self_
 
-name: Roboflow/rf-detr-base
+name: Roboflow/rf-detr-medium

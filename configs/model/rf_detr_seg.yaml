@@ -3,5 +3,5 @@ defaults:
   - detr
   - _self_
 
-name: Roboflow/rf-detr-seg-small
+name: Roboflow/rf-detr-seg-medium
 masks: true

@@ -3,7 +3,7 @@
 defaults:
   - _self_
   - override /backbone: builtin
-  - override /optim: adamw_finetune
+  - override /optim: auto
 
 loss_group_size: 2
 model:

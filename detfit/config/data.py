@@ -69,6 +69,7 @@ class Data(Section):
     test: Operational[SplitPaths]
     sources: Operational[list[Source]]
     classes: Recipe[Names | None]
+    class_ids: Recipe[list[tuple[str, int | str]]]
     balance: Recipe[Fraction]
     holdout: Recipe[Annotated[float, Field(gt=0, lt=1)]]
     folds: Recipe[Annotated[int, Field(ge=2, strict=True)] | None]

@@ -140,6 +140,7 @@ class RcnnModel(ImageRule):
 class TransformersModel(ImageRule):
     kind: Literal["transformers"]
     name: str
+    queries: Count | None
     auxiliary_loss: bool
     score_threshold: Fraction
 
@@ -240,6 +241,7 @@ Engine = Literal["hotcoco", "pycocotools"]
 class Val(Section):
     every_epochs: Recipe[Count]
     every_steps: Recipe[Count | None]
+    at_start: Recipe[bool]
     loss: Operational[bool]
     metrics: Operational[dict[str, Target | None]]
     monitor: Recipe[str | None]
@@ -376,6 +378,7 @@ class Config(Section):
     run_dir: Placement[Location | None]
     resume: Placement[Literal["auto"] | Stored | None] = Field(union_mode="left_to_right")
     init_from: Operational[Stored | None]
+    init_classes: Recipe[list[tuple[str, str | None]]]
     stop_at_step: Placement[Count | None]
     allow_data_change: Placement[bool]
     trust_code: Placement[bool]
@@ -406,8 +409,6 @@ class Config(Section):
             raise ValueError(OWN_BACKBONE)
         if not hub_model and None in (model.resize, model.default_size):
             raise ValueError("model.resize and model.default_size can be null only for a hub model. Give them values")
-        if isinstance(model, RcnnModel) and model.weights and not model.coco:
-            raise ValueError("model.weights is for the COCO R-CNNs. Use init_from or backbone.weights")
         if self.exact and self.batch_norm == "live":
             raise ValueError("batch_norm=live makes the result depend on the rank count. Remove it, or exact=true")
         drops_paths = isinstance(self.backbone, TimmBackbone) and self.backbone.drop_path > 0

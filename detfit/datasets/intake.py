@@ -15,6 +15,7 @@ from detfit.datasets.demo import demo_root
 from detfit.datasets.formats.names import SPLITS
 from detfit.datasets.formats.raw import class_name, same_id
 from detfit.datasets.index import Split, UserId
+from detfit.datasets.numbering import kept_ids, listed_first
 from detfit.datasets.problems import Problems
 from detfit.datasets.sources import OwnReader, ReadSource, read_annotations, read_sources
 from detfit.datasets.splits.folds import take_fold
@@ -112,6 +113,8 @@ def _merge(sources: list[ReadSource], config: Data, problems: Problems, with_val
             info = replace(info, unlabelled=frozenset(labels[name] for name in classes if name not in declared))
         for name, part in parts.items():
             ids = _category_ids(classes, [part, *parts.values()])
+            if all(category.id is None for category in part.categories):
+                ids = tuple(kept_ids(classes, ids, config.class_ids))
             new_labels = [labels[category.name] for category in part.categories]
             splits[name] = Split(part.images, part.objects, ()).relabel(new_labels, [replace(info, category_ids=ids)])
         if with_validation:
@@ -123,8 +126,9 @@ def _merge(sources: list[ReadSource], config: Data, problems: Problems, with_val
         merged, leaked = drop_leaked_images(merged)
         problems.add_many("leaked_image", len(leaked), leaked)
     dataset = Dataset(tuple(classes), merged, problems, config.exif == "apply").with_scaling(Scaling.of(config))
-    kept = [class_name(name) for name in config.classes or classes if name not in unused]
-    return dataset.keep_classes(kept) if config.classes or unused else dataset
+    kept = [class_name(name) for name in config.classes] if config.classes else [n for n in classes if n not in unused]
+    kept = listed_first(kept, config.class_ids)
+    return dataset.keep_classes(kept) if config.classes or kept != classes else dataset
 
 
 def _with_validation(

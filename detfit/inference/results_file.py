@@ -19,10 +19,10 @@ from detfit.datasets.formats.names import folded, path_parts, shared_folders, st
 from detfit.datasets.formats.raw import same_id
 from detfit.datasets.index import Split, UserId
 from detfit.datasets.locate import UNKNOWN_SIZE
+from detfit.datasets.numbering import matching_classes
 from detfit.datasets.problems import Problems
 from detfit.errors import UserError
 from detfit.messages import listing, logger
-from detfit.models.pretrained import matching_classes
 from detfit.runs.mirror import local_copy
 from detfit.structures.rows import Row
 

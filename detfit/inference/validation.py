@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from detfit.config.schema import Config
 from detfit.datasets.dataset import Dataset
+from detfit.datasets.numbering import matching_classes
 from detfit.datasets.sources import refuse_too_many_unreadable
 from detfit.distributed import collectives, workers
 from detfit.distributed.activity import Activity
@@ -19,7 +20,6 @@ from detfit.inference.detect import by_view
 from detfit.loading.batches import InferenceBatches, RankBatch
 from detfit.loading.strict_reader import StrictReader
 from detfit.messages import listing, logger
-from detfit.models.pretrained import matching_classes
 from detfit.structures.batches import Batch, Instances
 from detfit.structures.geometry import Resize
 from detfit.structures.rows import Row

@@ -19,7 +19,7 @@ from detfit.images.decoding import MAX_PIXELS
 from detfit.images.scaling import Scaling
 from detfit.loading.flip_pairs import flipped_labels, require_safe_flips
 from detfit.messages import logger, printable, progress_bar
-from detfit.models.build import ModelSpec, describe_network, resize_for
+from detfit.models.build import ModelSpec, resize_for
 from detfit.planning.plan import Plan
 from detfit.report.inspection import augmented_sheet, decode_everything
 from detfit.runs.folder import new_folder
@@ -27,8 +27,8 @@ from detfit.runs.outputs import output_folder, require_new_file
 from detfit.storage import atomic_write, make_folder, with_ending, write_json
 from detfit.tables import table
 from detfit.tasks.task import task_of
+from detfit.training.setup.new_run import plan_run
 from detfit.training.setup.own_parts import try_transforms
-from detfit.training.setup.prepare import plan_run
 
 _MOST_THREADS = 16
 _REPORT_KEYS = {"classes", "splits", "problems", "has_masks"}
@@ -95,11 +95,11 @@ def _try_for_training(request: Request, listed: Dataset, readable: Dataset) -> t
     is_divided = "val" in listed.splits and not config.data.sources
     divided = listed if is_divided else settle_scaling(task_of(config).load_dataset(config.data), request.auto_keys)
     on_gpu = bool(find_topology(config.trainer).gpus)
-    plan = plan_run(request, divided, network := describe_network(request.config), on_gpu)
+    plan = plan_run(request, divided, on_gpu)
     divided.require_trainable(plan.config.model.masks)
     flipped_labels(divided.classes, plan.config.augment)  # for its errors
     require_safe_flips(divided.classes, plan.config)
-    try_transforms(plan.config, divided, resize_for(plan.config, ModelSpec([], [], 0, network=network)))
+    try_transforms(plan.config, divided, resize_for(plan.config, ModelSpec([], [], 0, network=plan.network)))
     return plan, str(plan) if plan.choices else "train would take this dataset."
 
 

@@ -11,6 +11,7 @@ from detfit.config.schema import Config
 from detfit.datasets.coco_json import with_user_ids
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.intake import announce, load_annotations
+from detfit.datasets.numbering import matching_classes
 from detfit.datasets.scaling_choice import require_fitting_scaling
 from detfit.distributed import collectives
 from detfit.distributed.rank import RankContext
@@ -27,7 +28,6 @@ from detfit.jobs.runner import Stages
 from detfit.messages import listing, logger, progress_bar
 from detfit.models.build import resize_for
 from detfit.models.precision import configure_kernels, resolve_precision
-from detfit.models.pretrained import matching_classes
 from detfit.runs.outputs import output_folder
 from detfit.runs.store import file_name
 from detfit.storage import write_json, writing_to

@@ -75,6 +75,11 @@ def _fit(job: Job, context: RankContext) -> TrainResult:
         logger.info(how_to_resume(result.run_dir, result.step))
     elif result.best_score is not None:
         logger.info(f"Done. The best {job.config.monitor} is {result.best_score:.3f}: {result.best_checkpoint}")
+        if result.best_step == 0:
+            logger.warning(
+                "Training did not improve on the model that it started from, so the best checkpoint is that model. "
+                "Try a lower optim.lr, more epochs or more images."
+            )
         if (result.run_dir / REPORT).exists():
             logger.info(f"Report: {result.run_dir / REPORT}")
     return result

@@ -40,6 +40,8 @@ from detfit.models.timm_backbones import timm_backbone
 from detfit.models.torchvision_models import TorchvisionDetector, torchvision_weights
 from detfit.structures.geometry import Resize
 
+_QUICK_PROPOSALS = 200
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -72,24 +74,63 @@ def pretrained_classes(config: Config, network: dict[str, Any] | None) -> list[s
     return network["classes"] if network else None
 
 
+def pretrained_weights(config: Config, network: dict[str, Any] | None) -> InitialWeights | None:
+    """Those of the whole detector that the config names, if it does."""
+    model, classes = config.model, pretrained_classes(config, network)
+    if isinstance(model, TransformersModel):
+        return InitialWeights(model.name, _transformers("loading").pretrained_weights(model, network), classes)
+    if isinstance(model, TorchvisionModel) and (model.pretrained or model.weights):
+        return InitialWeights(model.weights or "torchvision's COCO weights", torchvision_weights(model), classes)
+    if isinstance(model, RcnnModel) and model.weights:
+        path = Path(model.weights)
+        return InitialWeights(model.weights, state_dict_in(read_tensor_file(path), path), classes)
+    if isinstance(model, RcnnModel) and model.coco:
+        return InitialWeights("torchvision's COCO weights", download_coco_weights(model.masks), classes)
+    return None
+
+
 def build_detector(config: Config, spec: ModelSpec, initial: InitialWeights | None = None) -> Detector:
     """A model to start a run with: seeded, and filled from `initial` or else with the weights that the config names."""
-    given = initial or _pretrained_detector(config, spec)
+    given = initial or pretrained_weights(config, spec.network)
+    if config.init_classes and not (given and given.classes):
+        raise UserError("init_classes is set, but this run starts from no model with named classes. Remove it.")
     has_backbone = given is not None and any("backbone." in name for name in given.tensors)
     model, replaced = _seeded(config, spec, given.tensors if given else {}, pretrained=not has_backbone)
     if given is not None:
-        tensors = named_as_in(model, given.tensors)
+        tensors = _fitted(config, spec, model, given)
         filled: tuple[str, ...] = ()
         backbone = prefix_of(model, getattr(model, "backbone", nn.Identity()))
         if has_backbone and backbone in misfit_prefixes(model, tensors):
             logger.info(f"{given.origin} has another backbone, so this one starts from its own weights.")
-            model, replaced = (build_detector(config, spec), []) if initial else _seeded(config, spec, {}, True)
+            by_name = config.model_copy(update={"init_classes": []})
+            model, replaced = (build_detector(by_name, spec), []) if initial else _seeded(config, spec, {}, True)
             filled = (backbone,)
-        report = load_matching(model, tensors, spec.classes, given.classes, given.origin, filled)
+        report = load_matching(model, tensors, spec.classes, given.classes, given.origin, filled, config.init_classes)
         logger.info(f"{given.origin}: {report}")
     if replaced:
         logger.warning(f"Untrained BatchNorm depends on the rank count, so GroupNorm replaces {listing(replaced, 3)}.")
     return model
+
+
+def untouched_detector(config: Config, spec: ModelSpec, given: InitialWeights) -> Detector | None:
+    """For a quick look at the boxes that `given` finds. None if they do not fill the model, or have no class rows."""
+    if isinstance(config.model, RcnnModel):
+        quick = {"masks": False, "test_proposals": min(config.model.test_proposals, _QUICK_PROPOSALS)}
+        config = config.model_copy(update={"model": config.model.model_copy(update=quick)})
+    model, _ = _seeded(config, spec, given.tensors, pretrained=False)
+    tensors, state = _fitted(config, spec, model, given), model.state_dict()
+    heads = [name for name in model.class_rows() if name in state]
+    if not heads or misfit_prefixes(model, tensors) or any(tensors[name].shape != state[name].shape for name in heads):
+        return None
+    model.load_state_dict(tensors, strict=False)
+    return model.eval()
+
+
+def _fitted(config: Config, spec: ModelSpec, model: Detector, given: InitialWeights) -> dict[str, Tensor]:
+    tensors = named_as_in(model, given.tensors)
+    if isinstance(config.model, TransformersModel):
+        return _transformers("loading").with_queries(tensors, config.model.queries, spec.network)
+    return tensors
 
 
 def require_ignoring(model: Detector, unlabelled: Mapping[str, Sequence[str]]) -> None:
@@ -145,20 +186,6 @@ def checkpoint_activations(model: Detector) -> None:
         part.set_grad_checkpointing(True)
     for part in hub_parts[:1]:
         part.gradient_checkpointing_enable({"use_reentrant": False})
-
-
-def _pretrained_detector(config: Config, spec: ModelSpec) -> InitialWeights | None:
-    model, classes = config.model, pretrained_classes(config, spec.network)
-    if isinstance(model, TransformersModel):
-        return InitialWeights(model.name, _transformers("loading").pretrained_weights(model, spec.network), classes)
-    if isinstance(model, TorchvisionModel) and (model.pretrained or model.weights):
-        return InitialWeights(model.weights or "torchvision's COCO weights", torchvision_weights(model), classes)
-    if isinstance(model, RcnnModel) and model.weights:
-        path = Path(model.weights)
-        return InitialWeights(model.weights, state_dict_in(read_tensor_file(path), path), classes)
-    if isinstance(model, RcnnModel) and model.coco:
-        return InitialWeights("torchvision's COCO weights", download_coco_weights(model.masks), classes)
-    return None
 
 
 def _seeded(

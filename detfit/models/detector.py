@@ -14,11 +14,15 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class ClassRows(NamedTuple):
-    """The first axis of a tensor that depends on the classes: `before` rows, `each` for every class, then `after`."""
+    """The first axis of a tensor that depends on the classes: `before` rows, `each` for every class, then `after`.
+
+    A dense head has all that once for each of its `anchors`.
+    """
 
     before: int = 0
     each: int = 1
     after: int = 0
+    anchors: int = 1
 
 
 class Detector(nn.Module, ABC):
@@ -44,7 +48,7 @@ class Detector(nn.Module, ABC):
         """Each image's detections, with scores, in pixels of the resized image."""
 
     def class_rows(self) -> dict[str, ClassRows]:
-        """The entries of the state dict whose rows are classes, so that known classes can be carried over by name."""
+        """The entries of the state dict whose rows are classes, so that known classes can be carried over."""
         return {}
 
     def parts(self) -> list[nn.Module]:

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from detfit.datasets.numbering import matching_classes
 from detfit.errors import UserError, first_line
 from detfit.messages import listing
 from detfit.models.detector import ClassRows, Detector
@@ -31,8 +32,7 @@ def downloading(name: str, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:  # every hub client and HTTP library has errors of its own
         raise UserError(
-            f"Cannot download the weights of {name}: {first_line(error)}\n"
-            f"Check the name and the network, or set {remedy}."
+            f"Cannot download the weights of {name}: {first_line(error)}\nCheck the name and the network, or {remedy}."
         ) from error
 
 
@@ -83,12 +83,11 @@ class LoadReport:
     loaded: list[str] = field(default_factory=list)
     fresh: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
-    carried_classes: list[str] | None = None
+    classes: dict[str, list[str]] = field(default_factory=dict)  # by where their rows come from
 
     def __str__(self) -> str:
         lines = [f"loaded {len(self.loaded)} of {len(self.loaded) + len(self.fresh)} tensors"]
-        if self.carried_classes is not None:
-            lines.append(f"classes carried over by name: {listing(self.carried_classes) or 'none'}")
+        lines += [f"classes {origin}: {listing(names)}" for origin, names in self.classes.items() if names]
         if self.fresh:
             lines.append(f"not loaded (absent, or in a part that does not fit whole): {listing(self.fresh)}")
         if self.unused:
@@ -103,21 +102,23 @@ def load_matching(
     old_classes: Sequence[str] | None,
     origin: str,
     filled: tuple[str, ...] = (),
+    chosen: Sequence[tuple[str, str | None]] = (),
 ) -> LoadReport:
-    """Load the parts and layers that fit whole. Rows of the class heads move with their names in `old_classes`.
+    """Load the parts and layers that fit whole. Rows of the class heads move as `class_pairs` says.
 
     `filled` has the prefixes of parts that have other weights already, and so need none of these.
     """
     state, report = model.state_dict(), LoadReport()
     heads = model.class_rows() if old_classes is not None else {}
-    pairs, misfits = matching_classes(classes, old_classes or ()), misfit_prefixes(model, weights)
+    pairs, misfits = class_pairs(classes, old_classes or (), chosen), misfit_prefixes(model, weights)
     fitting: dict[str, Tensor] = {}
     for name, own in state.items():
         given = None if name.startswith(misfits) else weights.get(name)
-        extra_rows = heads[name].each * (len(old_classes or ()) - len(classes)) if name in heads else None
+        rows = heads.get(name)
+        extra_rows = rows.anchors * rows.each * (len(old_classes or ()) - len(classes)) if rows else None
         if given is not None and extra_rows is not None and given.shape == (len(own) + extra_rows, *own.shape[1:]):
             fitting[name] = _carry_rows(own, given, heads[name], pairs)
-            report.carried_classes = [classes[new] for new in pairs]
+            report.classes = _by_origin(classes, pairs, matching_classes(classes, old_classes or ()))
         elif given is not None and given.shape == own.shape:
             fitting[name] = given
         if not name.endswith(_BATCH_COUNT):
@@ -131,6 +132,14 @@ def load_matching(
         )
     model.load_state_dict(fitting, strict=False)
     return report
+
+
+def _by_origin(classes: Sequence[str], pairs: Mapping[int, int], by_name: Mapping[int, int]) -> dict[str, list[str]]:
+    return {
+        "carried over by name": [classes[label] for label, old in pairs.items() if by_name.get(label) == old],
+        "carried over by init_classes": [classes[label] for label, old in pairs.items() if by_name.get(label) != old],
+        "that start from nothing": [name for label, name in enumerate(classes) if label not in pairs],
+    }
 
 
 def prefix_of(model: Detector, part: nn.Module) -> str:
@@ -161,24 +170,33 @@ def misfit_prefixes(model: Detector, weights: Mapping[str, Tensor]) -> tuple[str
     return (*misfits, *(f"{layer}." for layer in layers if layer in leaves))
 
 
-def matching_classes(classes: Sequence[str], others: Sequence[str]) -> dict[int, int]:
-    """{label in `classes`: label in `others`} for equal names, or else for names equal but for case and underscores."""
-    if list(classes) == list(others):  # COCO's list has several "N/A", each with rows of its own
-        return {label: label for label in range(len(classes))}
+def class_pairs(
+    classes: Sequence[str], old_classes: Sequence[str], chosen: Sequence[tuple[str, str | None]]
+) -> dict[int, int]:
+    """{label: old label}, as `init_classes` has `chosen`, and for the other classes by name."""
 
-    def loose(name: str) -> str:
-        return name.casefold().replace("_", " ")
+    def label_of(name: str, names: Sequence[str], owner: str) -> int:
+        if not (found := matching_classes([name], names)):
+            raise UserError(
+                f"init_classes names {name!r}, which {owner} does not have. Write [[your class, trained class]], "
+                f"choosing from {listing(dict.fromkeys(names), 100)}, or set init_classes=auto."
+            )
+        return found[0]
 
-    exactly, loosely = ({key(name): label for label, name in enumerate(others)} for key in (str, loose))
-    pairs = {label: exactly.get(name, loosely.get(loose(name))) for label, name in enumerate(classes)}
-    return {label: other for label, other in pairs.items() if other is not None}
+    pairs = matching_classes(classes, old_classes)
+    for name, old in chosen:
+        pairs.pop(label := label_of(name, classes, "the dataset"), None)
+        if old is not None:
+            pairs[label] = label_of(old, old_classes, "the trained model")
+    return dict(sorted(pairs.items()))
 
 
 def _carry_rows(own: Tensor, given: Tensor, rows: ClassRows, pairs: Mapping[int, int]) -> Tensor:
-    result = own.clone()
+    # The rows come first, and the anchors second.
+    result, given = (tensor.unflatten(0, (rows.anchors, -1)).transpose(0, 1) for tensor in (own.clone(), given))
     result[: rows.before] = given[: rows.before]
-    result[len(own) - rows.after :] = given[len(given) - rows.after :]
+    result[len(result) - rows.after :] = given[len(given) - rows.after :]
     for new, old in pairs.items():
         target, source = rows.before + new * rows.each, rows.before + old * rows.each
         result[target : target + rows.each] = given[source : source + rows.each]
-    return result
+    return result.transpose(0, 1).flatten(0, 1)

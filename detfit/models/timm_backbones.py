@@ -108,7 +108,7 @@ def timm_backbone(name: str, pretrained: bool, weights: str | None, drop_path: f
                 "dict, as .safetensors or .pth."
             ) from error
     elif pretrained:
-        with downloading(name, "backbone.weights=FILE with a local copy, or backbone.pretrained=false"):
+        with downloading(name, "set backbone.weights=FILE with a local copy, or backbone.pretrained=false"):
             body = create(dinov2.download_for_timm(name)) if name in dinov2.TIMM_NAMES else create(None, download=True)
     for module in body.modules():
         if isinstance(module, DropPath) and not drop_path:  # some networks have stochastic depth by default

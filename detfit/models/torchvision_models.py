@@ -17,15 +17,16 @@ from detfit.config.targets import trying
 from detfit.errors import UserError
 from detfit.messages import listing
 from detfit.models.detector import ClassRows, Detector, PixelNorm, as_float32, float32
-from detfit.models.pretrained import downloading, read_tensor_file, state_dict_in
+from detfit.models.pretrained import read_tensor_file, state_dict_in
+from detfit.models.rcnn.coco_weights import download
 from detfit.structures.batches import Batch, Instances
 
 _LAYERS = ("backbone", "head", "rpn.head", "roi_heads.box_head", "roi_heads.mask_head")  # these run under autocast
+_DENSE_CLASS_LAYER = "head.classification_head.cls_logits"
 _CLASS_ROWS = {
     "roi_heads.box_predictor.cls_score": ClassRows(before=1),
     "roi_heads.box_predictor.bbox_pred": ClassRows(before=4, each=4),
     "roi_heads.mask_predictor.mask_fcn_logits": ClassRows(before=1),
-    "head.classification_head.cls_logits": ClassRows(before=1),  # fits where a place has one anchor, as in FCOS
 }
 
 
@@ -71,7 +72,9 @@ class TorchvisionDetector(Detector):
         return [self.backbone, *(module for name, module in self.model.named_modules() if name.endswith(ends))]
 
     def class_rows(self) -> dict[str, ClassRows]:
-        return {f"model.{name}.{part}": rows for name, rows in _CLASS_ROWS.items() for part in ("weight", "bias")}
+        dense = getattr(getattr(self.model, "head", None), "classification_head", None)  # RetinaNet's and FCOS's
+        layers = _CLASS_ROWS | {_DENSE_CLASS_LAYER: ClassRows(before=1, anchors=getattr(dense, "num_anchors", 1))}
+        return {f"model.{name}.{part}": rows for name, rows in layers.items() for part in ("weight", "bias")}
 
     def _forward(self, batch: Batch, targets: list[dict[str, Any]] | None = None) -> Any:
         pixels, device = self.pixel_norm(batch.images, batch.sizes), batch.images.device
@@ -93,9 +96,7 @@ def torchvision_weights(config: TorchvisionModel) -> Mapping[str, Tensor]:
     if config.weights:
         weights: Mapping[str, Tensor] = state_dict_in(read_tensor_file(Path(config.weights)), Path(config.weights))
     else:
-        published = torchvision.models.get_model_weights(_known(config.name)).DEFAULT
-        with downloading(str(published), f"model.weights=FILE with a copy of {published.url}"):
-            weights = published.get_state_dict(check_hash=True, weights_only=True)
+        weights = download(torchvision.models.get_model_weights(_known(config.name)).DEFAULT)
     if "layer1.0.conv1.weight" in weights:
         return {f"backbone.body.{name}": tensor for name, tensor in weights.items()}
     with suppress(RuntimeError):  # for other classes than COCO's. torchvision renames an old file's layers as it loads

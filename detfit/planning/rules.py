@@ -17,7 +17,7 @@ from detfit.messages import listing
 from detfit.models.timm_backbones import is_plain_vit
 from detfit.planning.sizes import Preset
 from detfit.planning.statistics import Statistics
-from detfit.structures.geometry import PAD_MULTIPLE
+from detfit.structures.geometry import PAD_MULTIPLE, Resize
 
 Settings = Mapping[str, Any]
 
@@ -31,6 +31,10 @@ _BALANCE = 0.5
 _VALIDATION_SHARE = 0.1
 _TRAINING_COST = 2.5  # of a pixel, in forward passes
 _IMAGES_FOR_A_DOUBLE_BATCH = 20_000
+_SMALL_FOR_A_DETECTOR = 16  # pixels; COCO's detectors find few objects under this
+_MOST_ENLARGEMENT_FOR_A_DETECTOR = 2
+_SPARE_QUERIES = 1.2
+_MOST_QUERIES = 900
 
 
 class Choice(NamedTuple):
@@ -65,6 +69,8 @@ def tiles(settings: Settings, data: Statistics, preset: Preset) -> Choice:
 
 def image_size(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     """Large enough for the small objects, as far as the large ones still fit a window."""
+    if preset.whole:
+        return _size_for_detector(settings, data, preset.whole.resize, preset.image_sizes[1])
     side, small, large = _in_view(settings, data)
     wanted = preset.small_object / small
     if data.spread < _UNIFORM_SPREAD:  # no window is shrunk far, so a large object has to fit one with room around it
@@ -73,6 +79,24 @@ def image_size(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     limits = [side] if settings["tiles.size"] else [_MOST_ENLARGEMENT * side, preset.windows[1] / large]
     size = _padded(min(max(wanted, min(side, preset.image_sizes[0])), preset.image_sizes[1], *limits))
     return Choice({"image_size": size}, f"small objects then have {small * size:.0f} pixels, large {large * size:.0f}")
+
+
+def _size_for_detector(settings: Settings, data: Statistics, own: Resize, most: int) -> Choice:
+    """A trained detector is at its best at its own size, unless the objects are tiny or the images small."""
+    side, small, _ = _in_view(settings, data)
+    small_pixels = small * side
+    if own.rule == "shortest" and not settings["tiles.size"]:
+        side = round(np.median(data.train.images.sizes.min(axis=1)))
+    size, reason = own.size, "the size that the model was trained at"
+    if (larger := _padded(min(_SMALL_FOR_A_DETECTOR * side / small_pixels, side, most))) > own.size:
+        size, reason = (
+            larger,
+            f"at the model's {own.size}, small objects have {small_pixels * own.size / side:.0f} pixels",
+        )
+    # A model that stretches its images picks its queries among their patches, and needs enough of those.
+    elif own.rule != "stretch" and (smaller := _padded(_MOST_ENLARGEMENT_FOR_A_DETECTOR * side)) < own.size:
+        size, reason = smaller, f"the model's {own.size} would only enlarge images of {side} pixels"
+    return Choice({"image_size": size}, reason)
 
 
 def windows(settings: Settings, data: Statistics, preset: Preset) -> Choice:
@@ -89,9 +113,12 @@ def windows(settings: Settings, data: Statistics, preset: Preset) -> Choice:
         "augment.crop": math.floor(1000 * window / size) / 1000,
         "augment.crop_at_object": at_object,
     }
+    whole_images = values | {"augment.scale": [0.7, 1.2], "augment.crop": None}
+    if preset.whole:
+        return Choice(whole_images, "whole images, as the model was trained on")
     # A transformer detector attends to all that it is shown, so it has to train on views of that size too.
     if window > 0.8 * size or settings.get("model.kind") != "rcnn":
-        return Choice(values | {"augment.scale": [0.7, 1.2], "augment.crop": None}, "windows would save little")
+        return Choice(whole_images, "windows would save little")
     return Choice(values, f"trains on windows of {window} pixels")
 
 
@@ -130,6 +157,30 @@ def regions(settings: Settings, data: Statistics, preset: Preset) -> Choice:
         "model.test_proposals": proposals,
     }
     return Choice(values, f"a crowded training image has about {math.ceil(in_window)} objects")
+
+
+def queries(settings: Settings, data: Statistics, preset: Preset) -> Choice:
+    """A query finds one object at most."""
+    whole = preset.whole
+    # A tile may be twice as crowded as its image.
+    objects = math.ceil(data.most_objects * min(1, 2 * (_in_view(settings, data)[0] / data.image_side) ** 2))
+    if whole is None or whole.queries is None or objects <= whole.queries:
+        return Choice({"model.queries": None}, "")
+    count = min(100 * math.ceil(_SPARE_QUERIES * objects / 100), _MOST_QUERIES)
+    if whole.query_stride:
+        count = min(count, int(settings["augment.scale"][0] * settings["image_size"] / whole.query_stride) ** 2)
+    count = max(count, whole.queries)
+    reason = f"the model has {whole.queries}, and an image has {objects} objects"
+    if count < objects:
+        reason += "; to find them all, set tiles.size or take an R-CNN"
+    return Choice({"model.queries": count}, reason)
+
+
+def fine_tuning(settings: Settings, data: Statistics, preset: Preset) -> Choice:
+    if preset.whole is None:
+        return Choice({}, "")
+    recipe = preset.whole.recipe
+    return Choice(recipe.settings, f"from {recipe.publisher}'s recipe" if recipe.publisher else "for a trained model")
 
 
 def freezing(settings: Settings, data: Statistics, preset: Preset) -> Choice:
@@ -173,8 +224,14 @@ def schedule(settings: Settings, data: Statistics, preset: Preset) -> Choice:
 def learning_rate(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     """Adam's and Muon's rates go with the root of the batch size. SGD's is the usual 0.02 for 16 images."""
     batch_size = settings["batch_size"]
-    is_sgd = "sgd" in str(settings.get("optim._target_") or settings["optim.name"]).lower()
-    lr = 0.02 * batch_size / 16 if is_sgd else preset.lr * math.sqrt(batch_size / preset.batch_size)
+    uses_sgd = is_sgd(settings.get("optim._target_") or settings["optim.name"])
+    recipe = preset.whole.recipe if preset.whole else None
+    if recipe and uses_sgd == is_sgd(recipe.settings["optim.name"]):  # never above the publisher's
+        lr = recipe.lr * math.sqrt(min(1, batch_size / recipe.batch_size))
+    elif uses_sgd:
+        lr = 0.02 * batch_size / 16
+    else:
+        lr = preset.lr * math.sqrt(batch_size / preset.batch_size)
     return Choice(preset.optimiser | {"optim.lr": float(f"{lr:.2g}")}, f"for steps of {batch_size} images")
 
 
@@ -188,9 +245,13 @@ def validation(settings: Settings, data: Statistics, preset: Preset) -> Choice:
 
 
 RULES = (
-    network, masks, tiles, image_size, windows, flips, anchors, regions, freezing, balance, schedule, learning_rate,
-    validation,
+    network, masks, tiles, image_size, windows, flips, anchors, regions, queries, fine_tuning, freezing, balance,
+    schedule, learning_rate, validation,
 )  # fmt: skip
+
+
+def is_sgd(optimiser: str) -> bool:
+    return "sgd" in optimiser.lower()
 
 
 def _in_view(settings: Settings, data: Statistics) -> tuple[int, float, float]:

@@ -25,6 +25,7 @@ class Statistics:
     spread: float  # within a class, the side of a large object over that of a small one
     shapes: tuple[float, float, float]  # height over width: a flat object, the median and a tall one
     crowd: float  # a tenth of the images have more objects than this
+    most_objects: int  # in one image
     negatives: float  # the share of the images without objects
 
     @classmethod
@@ -52,5 +53,6 @@ class Statistics:
             float(np.exp(most - least)),
             (flat, usual, tall),
             float(np.quantile(counts[counts > 0], _QUANTILES[-1])),
+            int(counts.max()),
             float((counts == 0).mean()),
         )

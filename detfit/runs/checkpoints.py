@@ -125,8 +125,11 @@ def is_detfit(content: Any) -> bool:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    return checkpoint_in(read_tensor_file(path), path)
+
+
+def checkpoint_in(content: Any, path: Path) -> Checkpoint:
     """Raises `UserError` for a damaged file. `torch.load` alone would accept flipped bits, so the CRCs are checked."""
-    content = read_tensor_file(path)
     if is_detfit(content) and path.suffix != ".safetensors":
         intact = False
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
@@ -172,6 +175,10 @@ class CheckpointFolder:
     def newest_step(self) -> int:
         """By the files' names, or -1."""
         return max((int(path.stem[5:]) for path in self._numbered()), default=-1)
+
+    def has_only_the_start(self) -> bool:
+        """Whether all that it holds is the validated model of step 0."""
+        return self.newest_step() == 0
 
     def newest_intact(self) -> Checkpoint | None:
         """Names each damaged file that it passes over. A folder with damaged files only is an error."""

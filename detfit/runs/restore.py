@@ -21,7 +21,10 @@ def restore_folder(start: StartingPoint, folder: Path, config: Config) -> Path |
     write_identity(folder, start.run)
     checkpoint, source = start.checkpoint, start.source_folder
     if checkpoint is None:
-        copy_records(folder, folder, step=0, epochs_closed=0)
+        copy_records(folder, folder, step=0, epochs_closed=0, validated_step=-1)
+        if (failed := CheckpointFolder(folder)).has_only_the_start():  # which this start may make of another model
+            for file in (folder / FINDINGS, folder / REPORT, *sorted(failed.files())):
+                file.unlink(missing_ok=True)
         return None
     copy_records(source or folder, folder, *checkpoint.position)
     checkpoints, best_step, saved = CheckpointFolder(folder), checkpoint.state.best_step, checkpoint.path

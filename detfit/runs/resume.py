@@ -11,7 +11,7 @@ from detfit.runs.checkpoints import LAST, Checkpoint, CheckpointFolder, read_che
 from detfit.runs.folder import REPORT, claimed, is_mirror, require_own_folder, run_in, write_identity
 from detfit.runs.identity import Identity
 from detfit.runs.mirror import Mirror, local_copy
-from detfit.runs.records import METRICS, last_saved_step
+from detfit.runs.records import METRICS, last_saved_step, metrics_from
 from detfit.runs.store import file_name, is_url
 
 
@@ -179,6 +179,8 @@ def _resumable(path: Path) -> Checkpoint:
 
 
 def _has_begun(folder: Path) -> bool:
+    if CheckpointFolder(folder).has_only_the_start():
+        return bool(metrics_from(folder, step=1))
     return ((folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0) or _has_saved(folder)
 
 

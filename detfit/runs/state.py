@@ -46,6 +46,7 @@ class TrainResult:
     finished: bool
     best_score: float | None
     metrics: dict[str, float]  # of the latest validation
+    best_step: int | None = None  # 0 if training has not improved on the model that it started from
 
     @property
     def best_checkpoint(self) -> Path:
@@ -57,4 +58,4 @@ class TrainResult:
 
     @classmethod
     def of(cls, run_dir: Path, step: int, state: RunState, epochs: int) -> "TrainResult":
-        return cls(run_dir, step, state.is_finished(epochs), state.best_score, state.last_validation)
+        return cls(run_dir, step, state.is_finished(epochs), state.best_score, state.last_validation, state.best_step)

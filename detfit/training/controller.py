@@ -109,9 +109,23 @@ class RunController(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics.take()  # whatever the trial step logged
+        is_due = trainer.global_step == 0 and self._state.best_step is None
+        if is_due and self._config.val.at_start and self._config.trainer.limit_val_batches != 0:
+            self._validate_start(trainer)
 
     def on_train_end(self, *_: Any) -> None:
         self.undelivered = self._finish(self._config.guards.outage_seconds)
+
+    def _validate_start(self, trainer: Trainer) -> None:
+        """The untouched model competes for the best checkpoint, unless only training gives the monitored value."""
+        validation = self.validator.run(trainer)
+        if validation.stop_signal:
+            self._end(trainer, Verdict(StoppedError("Stopped by a signal.", validation.stop_signal), save=False))
+        logged = self.recorder.add_validation(0, 0, validation.metrics)
+        if self._config.monitor in logged and self._update_best(logged, 0, 0):
+            if validation.evaluation is not None:
+                self.checkpointer.keep_findings(validation.evaluation, 0)
+            self.checkpointer.save(trainer)
 
     def _end(self, trainer: Trainer, verdict: Verdict) -> NoReturn:
         if verdict.save:
@@ -162,7 +176,9 @@ class RunController(Checkpoint):
         headlines = [f"val/{name}" for name in task_of(self._config).headlines]
         shown = {key: f"{key} {logged[key]:.3f}" for key in (*headlines, monitor) if key in logged}
         when = f"epoch {epoch + 1}/{self._config.epochs}"
-        if settings.every_steps:
+        if step == 0:
+            when = "before training"
+        elif settings.every_steps:
             when += f" step {step}"
         line = "  ".join([when, *shown.values()])
         logger.info(f"{line}  (best)" if is_best else line)

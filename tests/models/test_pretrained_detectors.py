@@ -110,6 +110,14 @@ def test_known_classes_keep_their_rows_in_a_resized_head(tmp_path, option):
 
 
 @pytest.mark.parametrize("option", tiny_hub.BUILDERS)
+def test_more_queries_keep_all_weights_and_train(tmp_path, messages, option):
+    tiny_hub.save(option, tmp_path / "hub")
+    model, resize = pretrained(f"model={option}", "model.name=hub", "model.queries=12")
+    assert "not loaded" not in messages[0] and model.network.config.num_queries == 12
+    assert model.train().losses(synthetic_batch([10], resize, 3, option.endswith("seg")))["total"].isfinite()
+
+
+@pytest.mark.parametrize("option", tiny_hub.BUILDERS)
 def test_nan_boxes_give_a_nan_loss_and_no_exception(tmp_path, option):
     tiny_hub.save(option, tmp_path / "hub")
     model, resize = pretrained(f"model={option}", "model.name=hub")

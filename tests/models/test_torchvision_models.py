@@ -6,7 +6,9 @@ import torchvision
 
 import detfit
 from detfit.config.compose import compose
-from detfit.models.build import ModelSpec, build_detector
+from detfit.models.build import InitialWeights, ModelSpec, build_detector
+from detfit.models.detector import ClassRows
+from detfit.models.pretrained import _carry_rows
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures.geometry import Resize
 from harness import checkpoint, rows, run
@@ -45,6 +47,21 @@ def test_with_the_same_weights_the_detections_are_torchvisions(tmp_path):
     kept = expected["labels"] > 0
     assert kept.any() and found.labels.tolist() == (expected["labels"][kept] - 1).tolist()
     torch.testing.assert_close(found.boxes, expected["boxes"][kept], atol=1e-2, rtol=0)
+
+
+def test_each_anchor_of_a_dense_head_keeps_the_rows_of_a_class():
+    old = torch.arange(2 * 4.0)  # two anchors, each with the background and three classes
+    carried = _carry_rows(torch.full((2 * 3,), -1.0), old, ClassRows(before=1, anchors=2), {0: 2})
+    assert carried.tolist() == [0, 3, -1, 4, 7, -1]
+
+
+@pytest.mark.variant
+def test_retinanet_keeps_its_known_classes():
+    name, head = "retinanet_resnet50_fpn", "model.head.classification_head.cls_logits.weight"
+    model, config = built(name)
+    old = model.state_dict()
+    new = build_detector(config, ModelSpec(["triangle"], [0], 20), InitialWeights("old", old, CLASSES)).state_dict()
+    assert torch.equal(new[head][1::2], old[head][3::4])
 
 
 def test_an_unknown_name_lists_the_known():

@@ -15,7 +15,7 @@ from detfit.datasets.index import Images, Objects, Ragged, SourceInfo, Split
 from detfit.datasets.problems import Problems
 from detfit.errors import UserError
 from detfit.loading.step_plan import StepPlan, Timeline, repeats_of, steps_per_epoch
-from detfit.training.setup.prepare import plan_run
+from detfit.training.setup.new_run import plan_run
 from harness import checkpoint, run
 from tests.helpers import USER_CODE, write_text
 
@@ -43,14 +43,15 @@ def request(*overrides):
 
 
 def planned(dataset, *overrides, experiment="coco_seg", on_gpu=False):
-    return plan_run(request(f"+experiment={experiment}", *overrides), dataset, None, on_gpu)
+    return plan_run(request(f"+experiment={experiment}", *overrides), dataset, on_gpu)
 
 
 def test_every_key_that_may_be_auto_is_planned_and_printed_as_auto():
     asked = request("+experiment=coco_seg")
-    assert asked.auto_keys == set(STAND_INS) and {flatten(asked.plain())[key] for key in STAND_INS} == {"auto"}
+    assert asked.auto_keys | request("model=detr").auto_keys == set(STAND_INS)
+    assert {flatten(asked.plain())[key] for key in asked.auto_keys} == {"auto"}
     plan = planned(made_up())
-    assert "auto" not in [flatten(plan.config.plain())[key] for key in STAND_INS]
+    assert "auto" not in [flatten(plan.config.plain())[key] for key in asked.auto_keys]
     typed = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in plan.values.items()]
     assert len(typed) > 20 and planned(made_up(), *typed).config == plan.config
     assert len(plan.choices) <= 11 and len(str(plan).splitlines()) <= 24
@@ -59,7 +60,7 @@ def test_every_key_that_may_be_auto_is_planned_and_printed_as_auto():
 
 @pytest.mark.parametrize("size", ["small", "medium", "large"])
 def test_ten_images_and_118000_get_a_run_of_a_sensible_length(size):
-    few, many = (planned(made_up(images), f"size={size}").config for images in (10, 118_000))
+    few, many = (planned(made_up(images), f"size={size}", "backbone=auto").config for images in (10, 118_000))
     assert few.batch_size <= 10 and 300 <= few.epochs * -(-10 // few.batch_size) <= 1000
     assert many.epochs == {"small": 1, "medium": 6, "large": 12}[size] and many.batch_size >= 2 * few.batch_size
     assert many.optim.lr > few.optim.lr and many.val.every_epochs == 1 < few.val.every_epochs
@@ -149,18 +150,18 @@ def test_what_is_typed_wins_and_the_rest_adapts():
 )
 def test_another_backbone_needs_no_other_key(overrides, freeze):
     asked = compose(["+experiment=coco_seg", *overrides], USER_CODE[1])
-    assert plan_run(asked, made_up(), None, False).config.backbone.freeze == freeze
+    assert plan_run(asked, made_up(), False).config.backbone.freeze == freeze
 
 
 def test_an_overlay_wins_too(tmp_path):
     write_text(tmp_path / "experiment/mine.yaml", "# @package _global_\ndefaults: [coco_seg, _self_]\nepochs: 1\n")
-    config = plan_run(compose(["+experiment=mine"], tmp_path), made_up(), None, False).config
+    config = plan_run(compose(["+experiment=mine"], tmp_path), made_up(), False).config
     assert (config.epochs, config.val.every_epochs, config.batch_size) == (1, 1, 4)
 
 
-def test_the_network_is_that_of_init_from(trained):
-    model = planned(made_up(), f"init_from={trained}/checkpoints/best.ckpt").config.model
-    assert (model.fpn_channels, model.box_layers) == (16, [32])
+def test_the_small_recipe_has_the_defaults_of_the_configs():
+    config, usual = planned(made_up()).config, request("optim=muon").config
+    assert (config.optim, config.ema, config.val.at_start) == (usual.optim, usual.ema, False)
 
 
 def test_a_resume_never_plans_again(shapes, tmp_path):
@@ -171,12 +172,12 @@ def test_a_resume_never_plans_again(shapes, tmp_path):
     output = run(*command, "stop_at_step=2", "allow_data_change=true", "data.root=null").output
     later = checkpoint(tmp_path / "run")["detfit"]["config"]
     assert "The plan" not in output and "stored recipe" not in output and "training data changed" in output
-    assert first["epochs"] > 1 and [flatten(first)[key] == flatten(later)[key] for key in STAND_INS].count(False) == 0
+    assert first["epochs"] > 1 and all(flatten(first).get(key) == flatten(later).get(key) for key in STAND_INS)
 
 
 @pytest.mark.variant
 @pytest.mark.parametrize("size", ["medium", "large"])
-def test_the_gpu_sizes_take_steps(shapes, tmp_path, size):
+def test_the_gpu_sizes_take_steps_with_new_heads(shapes, tmp_path, size):
     settings = ("backbone.pretrained=false", "batch_size=2", "image_size=128", "stop_at_step=2", "run_dir=run")
     run("train", "+experiment=coco_seg", f"size={size}", f"data.root={shapes}", *settings)
     assert checkpoint(tmp_path / "run")["global_step"] == 2

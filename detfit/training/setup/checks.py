@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from detfit.config.fields import Target
-from detfit.config.schema import OWN_BACKBONE, Config, MlflowLogger, TimmBackbone, WeightsAndBiasesLogger
+from detfit.config.schema import OWN_BACKBONE, Config, MlflowLogger, RcnnModel, TimmBackbone, WeightsAndBiasesLogger
 from detfit.config.targets import check_arguments, targets_in
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.index import Split
@@ -24,6 +24,8 @@ from detfit.training.callbacks import check_callbacks
 
 def check_settings(config: Config, typed_keys: list[str]) -> None:
     backbone, has_backbone = config.backbone, takes_backbone(config)
+    if isinstance(config.model, RcnnModel) and config.model.weights and not config.model.coco:
+        raise UserError("model.weights is for the COCO R-CNNs. Use init_from or backbone.weights.")
     if config.augment.copy_paste and not config.model.masks:
         raise UserError("augment.copy_paste needs masks, and this model has none. Choose another augment.")
     if backbone.unfreeze_at is not None and backbone.freeze in ([], [0]):

@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from detfit.config.compose import Request
 from detfit.config.fields import Kind
@@ -11,7 +10,6 @@ from detfit.config.inherit import changes, typed_so_far
 from detfit.config.schema import Config
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.intake import announce
-from detfit.datasets.scaling_choice import settle_scaling
 from detfit.datasets.splits.leaks import training_fingerprints, without_trained_images
 from detfit.distributed.machine import require_working_driver
 from detfit.distributed.topology import Topology
@@ -22,7 +20,6 @@ from detfit.models import build
 from detfit.models.build import ModelSpec
 from detfit.models.detector import Detector
 from detfit.models.precision import resolve_precision
-from detfit.planning.plan import Plan, follows_size, make_plan
 from detfit.runs.checkpoints import Checkpoint
 from detfit.runs.folder import write_config
 from detfit.runs.identity import Identity
@@ -35,11 +32,11 @@ from detfit.tasks.task import task_of
 from detfit.training.optim.freezing import frozen_parameters
 from detfit.training.optim.optimizer import try_optimizer
 from detfit.training.optim.schedule import try_schedule
-from detfit.training.setup.checks import check_dataset, check_settings, refuse_frozen_noise
+from detfit.training.setup.checks import check_dataset, check_settings
 from detfit.training.setup.finished import finish, why_done
 from detfit.training.setup.job import Job
-from detfit.training.setup.limits import as_dev_run, limited_data, limited_steps
-from detfit.training.setup.origin import Origin
+from detfit.training.setup.limits import limited_data, limited_steps
+from detfit.training.setup.new_run import model_spec, new_run
 from detfit.training.setup.own_parts import try_metrics, try_transforms
 from detfit.training.setup.places import occupy
 from detfit.training.setup.resuming import (
@@ -93,21 +90,9 @@ def _find_start(config: Config, held: ExitStack, handed_over: Path | None) -> St
 def _new_job(request: Request, run: Identity, topology: Topology) -> Job:
     if topology.gpus:
         require_working_driver()
-    config, origin = request.config, Origin.read(request.config.init_from)
-    dataset = settle_scaling(task_of(config).load_dataset(config.data), request.auto_keys)
-    announce(dataset)
-    network = build.describe_network(config)
-    plan = plan_run(request, dataset, network, bool(topology.gpus), origin)
-    config = as_dev_run(plan.config)
-    if plan.choices:
-        logger.info(str(plan))
-    refuse_frozen_noise(config, request.typed_keys)
-    dataset, trained_on = _data_to_use(request, config, dataset, origin.training_images() if origin else [])
-
-    classes, train = list(dataset.classes), dataset.splits["train"]
-    most, usual = dataset.max_detections_in(config.tiles.size), float(train.objects_per_image().mean())
-    spec = ModelSpec(classes, dataset.category_ids, most, usual, network)
-    initial = origin.weights(classes, build.pretrained_classes(config, network)) if origin else None
+    config, dataset, network, initial, trained_before = new_run(request, bool(topology.gpus))
+    dataset, trained_on = _data_to_use(config, dataset, trained_before)
+    spec = model_spec(config, dataset, network)
     model = build.build_detector(config, spec, initial)
     timeline = Timeline(_epoch_steps(dataset, config), config.epochs)
     _try_parts(config, dataset, model, spec, timeline)
@@ -130,17 +115,15 @@ def _resumed_job(request: Request, run: Identity, checkpoint: Checkpoint, config
 def _resumed_data(request: Request, checkpoint: Checkpoint, config: Config) -> tuple[Dataset, list[str]]:
     dataset = task_of(config).load_dataset(config.data)
     announce(dataset)
-    dataset, trained_on = _data_to_use(request, config, dataset, checkpoint.trained_on or [])
+    check_settings(config, request.typed_keys)
+    check_dataset(config, dataset)
+    dataset, trained_on = _data_to_use(config, dataset, checkpoint.trained_on or [])
     refuse_changed_data(checkpoint.fingerprint, dataset.fingerprint(), config.allow_data_change)
     return dataset, trained_on
 
 
-def _data_to_use(
-    request: Request, config: Config, dataset: Dataset, trained_before: list[str]
-) -> tuple[Dataset, list[str]]:
+def _data_to_use(config: Config, dataset: Dataset, trained_before: list[str]) -> tuple[Dataset, list[str]]:
     """The images that the run trains and validates on, and the fingerprints of all that its model will have seen."""
-    check_settings(config, request.typed_keys)
-    check_dataset(config, dataset)
     trained_on = training_fingerprints(dataset, trained_before)
     dataset = without_trained_images(dataset, trained_on, config.data)
     return limited_data(dataset, config.trainer, config.batch_size), trained_on
@@ -162,21 +145,6 @@ def _try_parts(config: Config, dataset: Dataset, model: Detector, spec: ModelSpe
     try_metrics(config, dataset)
     try_optimizer(config.optim)
     try_schedule(config.optim, timeline.total_steps)
-
-
-def plan_run(
-    request: Request, dataset: Dataset, network: dict[str, Any] | None, on_gpu: bool, origin: Origin | None = None
-) -> Plan:
-    """`network` is a hub model's description."""
-    config = request.config
-    if "size" in request.typed_keys and not follows_size(request.auto_keys):
-        raise UserError("size has no effect on this recipe. Remove it, or use +experiment=coco_seg or coco_det.")
-    dataset.require_trainable(masks=False)
-    origin = origin or Origin.read(config.init_from)
-    earlier = origin.checkpoint.config if origin and origin.checkpoint else None
-    default = build.resize_for(config, ModelSpec([], [], 0, network=network))
-    plan = make_plan(config, request.auto_keys, task_of(config).rules, dataset, default, on_gpu, earlier)
-    return plan._replace(config=plan.config.storing(config.interpolations))
 
 
 def announce_start(job: Job, topology: Topology, changed: list[str]) -> None:

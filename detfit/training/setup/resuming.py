@@ -44,14 +44,16 @@ def may_be_other_data(start: StartingPoint, checkpoint: Checkpoint, config: Conf
 
 
 def refuse_changed_recipe(checkpoint: Checkpoint, config: Config) -> None:
-    """A run may be extended, and its monitor corrected while that has picked no best checkpoint."""
+    """A run may be extended or shortened, and its monitor corrected while that has picked no best checkpoint."""
     free = ["val.monitor", "val.mode"] if checkpoint.state.best_score is None else []
-    if config.epochs > checkpoint.config["epochs"]:
+    least_epochs = checkpoint.timeline.epoch_of(checkpoint.step) + 1  # a step has to be left to finish the schedule
+    if config.epochs >= least_epochs:
         free.append("epochs")
     if different := [change for change in changes(checkpoint.config, config, Kind.RECIPE) if change.key not in free]:
+        notes = {"epochs": f" (the run has gone too far for that, and takes epochs={least_epochs} or more)"}
         raise UserError(
             "A resume cannot change the recipe:\n"
-            + "".join(f"  {change}\n" for change in different)
+            + "".join(f"  {change}{notes.get(change.key, '')}\n" for change in different)
             + "Leave these out (resume=DIR alone is enough), or start a new run from the weights with init_from."
         )
 
@@ -59,7 +61,7 @@ def refuse_changed_recipe(checkpoint: Checkpoint, config: Config) -> None:
 def continue_from(
     checkpoint: Checkpoint, config: Config, fingerprint: dict[str, Any], steps_per_epoch: int
 ) -> tuple[Timeline, RunState]:
-    """The timeline and the state to continue with, after any change of data or extension."""
+    """The timeline and the state to continue with, after any change of its data or its length."""
     old, step = checkpoint.timeline, checkpoint.step
     timeline, state = replace(old, epochs=config.epochs), replace(checkpoint.state)
     if fingerprint["train"] != checkpoint.fingerprint["train"]:
@@ -71,9 +73,10 @@ def continue_from(
     if timeline.total_steps != old.total_steps:
         schedule = build_schedule(config.optim)
         before, after = (config.optim.lr * schedule(step, t.total_steps) for t in (old, timeline))
+        how = "stretched" if timeline.total_steps > old.total_steps else "shortened"
         logger.info(
-            f"The run now ends at step {timeline.total_steps}, not {old.total_steps}. The schedule is stretched to the "
-            f"new length, so the learning rate goes from {before:.3g} to {after:.3g} here and anneals again."
+            f"The run now ends at step {timeline.total_steps}, not {old.total_steps}. The schedule is {how} to the "
+            f"new length, so the learning rate goes from {before:.3g} to {after:.3g} here and anneals from there."
         )
     return timeline, state
 
