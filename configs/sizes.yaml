@@ -35,9 +35,9 @@ medium:
     model.roi_samples: 2
     model.anchor_positive_iou: 0.7
   optimiser: &adamw {optim.name: adamw, optim.warmup_steps: 200}
-  lr: 2.0e-4
+  lr: 2.8e-4
   backbone_lr_scale: 0.25
-  batch_size: 8
+  batch_size: 16            # one pass on a large GPU, and four images each on four
   image_sizes: [512, 1024]
   windows: [640, 1024]
   small_object: 48

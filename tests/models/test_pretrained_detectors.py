@@ -22,6 +22,7 @@ from detfit.training.setup.checks import check_settings
 from detfit.training.setup.origin import Origin
 from harness import checkpoint, run
 from tests import tiny_hub
+from tests.helpers import downloading
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_backbone"
 
@@ -142,10 +143,8 @@ def test_a_model_that_brings_its_own_backbone_takes_no_other(setting):
 
 @pytest.mark.slow
 def test_the_published_detr_gives_its_publishers_outputs_and_has_auxiliary_losses():
-    try:
+    with downloading():
         model, _ = pretrained("model=detr", "image_size=96")
-    except UserError as error:
-        pytest.skip(str(error))
     published = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
     pixels, label = torch.randn(1, 3, 96, 128), {"class_labels": torch.tensor([1]), "boxes": torch.full((1, 4), 0.5)}
     with torch.no_grad():
@@ -156,10 +155,8 @@ def test_the_published_detr_gives_its_publishers_outputs_and_has_auxiliary_losse
 
 @pytest.mark.slow
 def test_dinov2_gives_the_features_of_its_publishers_code():
-    try:
+    with downloading():
         backbone = timm_backbone("facebook/dinov2-small", pretrained=True, weights=None).eval()
-    except UserError as error:
-        pytest.skip(str(error))
     pixels = torch.randn(1, 3, 518, 518)
     with torch.no_grad():
         expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(pixels).last_hidden_state

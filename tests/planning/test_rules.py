@@ -58,6 +58,10 @@ def test_every_key_that_may_be_auto_is_planned_and_printed_as_auto():
     assert max(map(len, str(plan).splitlines())) <= 120
 
 
+def test_medium_plans_a_step_that_feeds_four_gpus():
+    assert [planned(made_up(images), "size=medium").config.batch_size for images in (500, 118_000)] == [16, 32]
+
+
 @pytest.mark.parametrize("size", ["small", "medium", "large"])
 def test_ten_images_and_118000_get_a_run_of_a_sensible_length(size):
     few, many = (planned(made_up(images), f"size={size}", "backbone=auto").config for images in (10, 118_000))

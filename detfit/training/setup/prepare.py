@@ -89,7 +89,7 @@ def _find_start(config: Config, held: ExitStack, handed_over: Path | None) -> St
 
 def _new_job(request: Request, run: Identity, topology: Topology) -> Job:
     if topology.gpus:
-        require_working_driver()
+        require_working_driver(topology.gpus)
     config, dataset, network, initial, trained_before = new_run(request, bool(topology.gpus))
     dataset, trained_on = _data_to_use(config, dataset, trained_before)
     spec = model_spec(config, dataset, network)
@@ -102,7 +102,7 @@ def _new_job(request: Request, run: Identity, topology: Topology) -> Job:
 
 def _resumed_job(request: Request, run: Identity, checkpoint: Checkpoint, config: Config, topology: Topology) -> Job:
     if topology.gpus:
-        require_working_driver()
+        require_working_driver(topology.gpus)
     dataset, trained_on = _resumed_data(request, checkpoint, config)
     timeline, state = continue_from(checkpoint, config, dataset.fingerprint(), _epoch_steps(dataset, config))
     spec, step = checkpoint.spec, checkpoint.step
