@@ -117,7 +117,7 @@ def _merge(sources: list[ReadSource], config: Data, problems: Problems, with_val
                 ids = tuple(kept_ids(classes, ids, config.class_ids))
             new_labels = [labels[category.name] for category in part.categories]
             splits[name] = Split(part.images, part.objects, ()).relabel(new_labels, [replace(info, category_ids=ids)])
-        if with_validation:
+        if with_validation and any("train" in source.parts for source in sources):
             splits = _with_validation(splits, classes, config, holdout_refusal)
         for name, split in splits.items():
             by_split[name].append(split)

@@ -125,7 +125,8 @@ def test_ade20k(tmp_path):
 def test_names_of_values(tmp_path, file, text, encoding):
     write_text(write_plain(tmp_path, scene()) / file, text, encoding)
     dataset = load(tmp_path)
-    assert classes(dataset) == {0: "background", 1: "big cat", 2: "dog"} and not dataset.problems.counts
+    assert classes(dataset) == {0: "background", 1: "big cat", 2: "dog"}
+    assert list(dataset.problems.counts) == ([] if "background" in text else ["unlisted_background"])
 
 
 @pytest.mark.parametrize(
@@ -133,6 +134,8 @@ def test_names_of_values(tmp_path, file, text, encoding):
     [
         ("labelmap.txt", "# label:color_rgb:parts:actions\nbackground:0,0,0::\ndog:0,128,0::\nbig cat:255,0,0::"),
         ("label_colors.txt", "0 128 0\tdog\n255 0 0\t\tbig cat"),
+        ("legend.txt", "dog (0, 128, 0)\nbig cat 255,0,0"),
+        ("palette.txt", "2 dog #008000\n1 big cat 2.55E+02 0 0"),
         ("class_dict_seg.csv", "name, r, g, b\ndog, 0, 128, 0\nbig cat, 255, 0, 0"),
         ("colors.csv", "Class;Colour\ndog;#008000\nbig cat;#FF0000"),
         ("classes.csv", 'id,name,rgb\n7,dog,"(0, 128, 0)"\n8,big cat,"(255, 0, 0)"'),
@@ -163,6 +166,10 @@ def test_names_of_colours(tmp_path, file, text):
         ((0, 1, 2), "Unlabeled\na\nb", {1: "a", 2: "b"}),
         ((0, 1, 1), "unlabeled\ncrack", {0: "unlabeled", 1: "crack"}),
         ((0, 1, 2), "grade 1\ngrade 2\ngrade 3", {0: "grade 1", 1: "grade 2", 2: "grade 3"}),
+        ((0, 1, 2), "grade 2,0\ngrade 3,1\ngrade 4,2", {0: "grade 2", 1: "grade 3", 2: "grade 4"}),
+        ((0, 1, 2), "0 grade 2\n1. grade 3\n2 - grade 4", {0: "grade 2", 1: "grade 3", 2: "grade 4"}),
+        ((0, 1, 2), "a 1:0,0,0::\na 2:9,0,0:x,y:\na 3:0,9,0::", {0: "a 1", 1: "a 2", 2: "a 3"}),
+        ((0, 1, 2), "car (big)\nbus (2)\n3d sign", {0: "car (big)", 1: "bus (2)", 2: "3d sign"}),
         ((0, 1, 2), "land\nwater\nland", {0: "land", 1: "water"}),
         ((1, 2, 2), "background\na\nb", {0: "background", 1: "a", 2: "b"}),
     ],

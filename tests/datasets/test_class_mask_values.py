@@ -167,6 +167,14 @@ def test_thin_lines_survive_jpeg_and_a_list_names_them(tmp_path):
     assert classes(dataset) == {0: "background", 255: "crack"} and (labels(dataset) * 255 == pixels).all()
 
 
+def test_a_narrow_class_survives_jpeg(tmp_path):
+    pixels = scene(0, 0, 255)
+    for column in range(5, 45, 8):
+        pixels[10:70, column : column + 3] = 128
+    dataset = load(write_plain(tmp_path, pixels, suffix="jpg"))
+    assert (np.array(dataset.category_ids)[labels(dataset)] == pixels).all()
+
+
 @pytest.mark.parametrize("values", [(0, 1, 1), (0, 1, 2), (0, 1, 255), (0, 10, 20)])
 def test_indices_do_not_survive_jpeg(tmp_path, values):
     with pytest.raises(UserError, match="mixed up the classes"):

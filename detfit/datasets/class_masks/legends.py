@@ -32,14 +32,10 @@ _TITLES = {
     "b": "b blue",
 }
 _SECTIONS = ("names", "classes", "labels", "id2label", "label_map", "categories")
-_GAP = r"""[\s,;:|="'()\[\]]"""
-_NUMBER = rf"(?<![^\s,;:|=\"'(\[])(?:-?\d{{1,5}}(?:\.0*)?|#[0-9a-fA-F]{{6}})(?={_GAP}|$)"
-_ROW = re.compile(rf"((?:{_GAP}*+{_NUMBER})*+){_GAP}*+(.*?)((?:{_GAP}++{_NUMBER})*+){_GAP}*+")
-_CVAT_ROW = re.compile(rf"([^:]+:(?:{_GAP}*{_NUMBER}){{3}})\s*:.*")  # parts and actions follow
+_SEPARATOR = re.compile(r"[,;:|=\t]|[(\[](?=\s*[\d#])|(?<=\d)\s*[)\]]")
 _COMMENT = re.compile(r"\W*#(?![0-9a-fA-F]{6}\b)|sep=.$")
 _LIST_TITLE = re.compile(r"(?i)\W*(names?|class(es)?|labels?|category|(class|label).?names?)\W*|.*:|__ignore__")
 _MOST_TITLE_ROWS = 3
-_LONGEST_ROW = 1000
 
 
 class Entry(NamedTuple):
@@ -87,10 +83,13 @@ def colour_in(text: str) -> int | None:
     """Of `#ff8000`, `255,128,0` or `(255 128 0)`."""
     if found := re.fullmatch(r"\W*(?:0x)?([0-9a-f]{6})\W*", text.lower()):
         return int(found[1], 16)
-    numbers = [int(number) for number in re.findall(r"(\d+)(?:\.0*)?", text)]
-    if len(numbers) in (3, 4) and max(numbers) <= 255:
-        return numbers[0] << 16 | numbers[1] << 8 | numbers[2]
-    return None
+    return _colour([int(number) for number in re.findall(r"(\d{1,9})(?:\.0*)?", text)])
+
+
+def _colour(levels: Sequence[int | None]) -> int | None:
+    """A fourth level is the opacity."""
+    known = [level for level in levels if level is not None and 0 <= level <= 255]
+    return int.from_bytes(bytes(known[:3])) if len(known) == len(levels) and len(known) in (3, 4) else None
 
 
 def _by_key(entries: Sequence[Entry]) -> dict[object, Entry]:
@@ -106,7 +105,7 @@ def _entries(path: Path, problems: Problems) -> list[Entry]:
         entries = _from_document(content, path)
     else:
         text = read_text(path, problems)
-        lines = [line.strip()[:_LONGEST_ROW] for line in text.splitlines() if re.search(r"\w", line)]
+        lines = [line.strip() for line in text.splitlines() if re.search(r"\w", line)]
         if any(is_image(cell) for line in lines[:5] for cell in re.split(r"[\s,;\"]", line)):
             return []
         if path.name.lower().startswith("objectinfo"):
@@ -151,7 +150,7 @@ def _from_records(titles: Sequence[str], rows: Sequence[tuple[str, Sequence[str]
     entries = []
     for where, cells in rows:
         row = {column: cells[places[0]] if places else "" for column, places in found.items()}
-        colour = colour_in(row["colour"] or " ".join(row[channel] for channel in "rgb"))
+        colour = colour_in(row["colour"]) if row["colour"] else _colour([_whole_number(row[own]) for own in "rgb"])
         if row["name"]:
             entries.append((where, Entry(row["name"], _whole_number(row["value"]), colour)))
     keyed = [entry for _, entry in entries if entry.has_key]
@@ -163,47 +162,57 @@ def _from_records(titles: Sequence[str], rows: Sequence[tuple[str, Sequence[str]
 
 
 def _whole_number(text: str) -> int | None:
-    found = re.fullmatch(r"(-?\d{1,9})([.,]0*)?", text)
-    return int(found[1]) if found else None
+    """Also as a spreadsheet writes it: `2,0` or `1.28E+02`."""
+    if not re.fullmatch(r"-?\d{1,9}([.,]\d*)?([eE]\+?0?\d)?", text):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
 
 
 def _from_lines(lines: Sequence[str]) -> list[Entry]:
     """Without a header: each line is a name, with a value, a colour or both before or after it."""
-    if lines and _LIST_TITLE.fullmatch(lines[0]) and not _CVAT_ROW.fullmatch(lines[0]):  # LabelMe's __ignore__ is -1
+    if lines and _LIST_TITLE.fullmatch(lines[0]) and not _entry(lines[0]).has_key:  # LabelMe's __ignore__ is -1
         lines = lines[1:]
-    entries = [_entry(cvat[1] if (cvat := _CVAT_ROW.fullmatch(line)) else line) for line in lines]
+    entries = list(map(_entry, lines))
     keyed = [entry for entry in entries if entry.has_key]
     titles = len(entries) - len(keyed)
-    # In `grade 1` and `grade 2` the number is part of the name.
-    are_numbered_names = all(re.search(r"[^\W\d] \d+$", line) for line in lines[titles:]) and (
-        titles or len({entry.name for entry in keyed}) < len(keyed)
-    )
-    has_title_rows = titles <= min(_MOST_TITLE_ROWS, len(keyed) - 1) and entries[titles:] == keyed
-    if has_title_rows and not (are_numbered_names and keyed[0].colour is None):
-        return keyed
-    names = [line.strip(" \t,;\"'") for line in lines]
-    if len(names) == 1:
-        names = re.split(r"""["']?\s*[,;\t]\s*["']?""", names[0])
-    return [Entry(name) for name in names]
+    if titles <= min(_MOST_TITLE_ROWS, len(keyed) - 1) and entries[titles:] == keyed:
+        if with_colours := [entry for entry in keyed if entry.colour is not None]:
+            return with_colours
+        # In `grade 1` and `grade 2` the number is part of the name.
+        end_in_numbers = all(re.fullmatch(r"[^\d,;:=\t]+ \d+", line) for line in lines[titles:])
+        if not end_in_numbers or (not titles and len({entry.name for entry in keyed}) == len(keyed)):
+            return keyed
+    if lines and _is_header(_SEPARATOR.split(lines[0])):  # of a table that names nothing
+        return []
+    names = re.split("[,;\t]", lines[0]) if len(lines) == 1 else lines
+    return [Entry(name) for written in names if (name := written.strip(" \t,;\"'"))]
 
 
 def _entry(line: str) -> Entry:
-    row = _ROW.fullmatch(line)
-    assert row  # every part of the pattern may be empty
-    name, numbers = row[2].strip(" -"), []
-    if name.count("(") > name.count(")"):
-        name += ")"
-    colour = None
-    for token in re.findall(_NUMBER, f"{row[1]} {row[3]}"):
-        if token.startswith("#"):
-            colour = colour_in(token)
-        else:
-            numbers.append(int(float(token)))
+    cells = [words for cell in _SEPARATOR.split(line) if (words := cell.strip(" \"'").split())]
+    texts = [words for words in cells if not all(map(_is_key, words))]
+    if not texts:
+        return Entry(line)
+    name, keys = texts[0], [word for words in cells if words not in texts for word in words]
+    if len(keys) in (0, 2):  # so spaces separate the fields, or the name from the first of three levels
+        first = next(place for place, word in enumerate(name) if not _is_key(word))
+        last = next(place for place in range(len(name), 0, -1) if not _is_key(name[place - 1]))
+        trailing = len(name) - last + len(keys)
+        if trailing >= 3:
+            last = len(name) - 3 + len(keys)
+        elif first and not name[-1].startswith("#"):  # as in `1 grade 2`
+            last = len(name)
+        name, keys = name[first:last], [*name[:first], *name[last:], *keys]
+    numbers = [_whole_number(key) for key in keys if not key.startswith("#")]
+    colour = next((colour_in(key) for key in keys if key.startswith("#")), None)
     if len(numbers) >= 3:
-        colour, numbers = colour_in(str(numbers[-3:])), numbers[:-3]
-    if numbers[1:] and colour is None:  # as in `1 grade 2`
-        name = f"{name} {numbers[1]}"
-    return Entry(name, numbers[0] if numbers else None, colour) if name else Entry(line)
+        colour, numbers = _colour(numbers[-3:]), numbers[:-3]
+    return Entry(" ".join(name).strip(" -"), numbers[0] if numbers else None, colour)
+
+
+def _is_key(word: str) -> bool:
+    return _whole_number(word) is not None or re.fullmatch("#[0-9a-fA-F]{6}", word) is not None
 
 
 def _from_document(content: Any, path: Path) -> list[Entry]:
@@ -218,7 +227,8 @@ def _from_document(content: Any, path: Path) -> list[Entry]:
     if isinstance(content, list):
         return [Entry(str(name)) for name in content]
     entries = list(_from_map(content)) if isinstance(content, dict) else []
-    return entries if all(entry.has_key and not is_image(entry.name) for entry in entries) else []
+    keyed = [entry for entry in entries if entry.has_key and entry.name and not is_image(entry.name)]
+    return keyed if 2 * len(keyed) > len(entries) else []
 
 
 def _from_map(content: Mapping[str, Any]) -> Iterator[Entry]:

@@ -7,6 +7,7 @@ from itertools import count
 from detfit.datasets.class_masks.coding import Coding
 from detfit.datasets.class_masks.legends import Entry, Legend
 from detfit.datasets.class_masks.noise import NOISE_REACH, Census
+from detfit.datasets.class_masks.scans import NOISE_LEVELS
 
 _VOID_NAME = re.compile(r"[\W_]*(void|unlabell?ed|ignored?|ignore.?index|no.?data|don.?t.?care)[\W_]*", re.IGNORECASE)
 _BACKGROUND_NAME = re.compile(r"[\W_]*(back.?ground|bg)[\W_]*", re.IGNORECASE)
@@ -42,7 +43,7 @@ def shown_values(names: Mapping[int, str], census: Census, coding: Coding) -> li
         return census.drawn
     known, distances = list(names), coding.distances(census.drawn, list(names))
     pairs = zip(census.drawn, distances, strict=True)
-    return [known[own.argmin()] if own.min() <= NOISE_REACH else value for value, own in pairs]
+    return [known[own.argmin()] if own.min() <= NOISE_REACH + NOISE_LEVELS else value for value, own in pairs]
 
 
 def _by_colour(entries: Sequence[Entry], census: Census, coding: Coding) -> dict[int, str]:

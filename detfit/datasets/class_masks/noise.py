@@ -18,6 +18,7 @@ _FEW_STRAYS = 8
 _LOW_INDEX, _MOST_PLAIN_INDICES = 8, 64
 _ROUNDING_LEVELS = 3
 _NOTABLE_SHARE = 0.02  # of the pixels that do not have the commonest value
+_SMOOTH_SHARE = 0.04  # a class of thin things has little that is not edge
 _MOST_CANDIDATES = 4096
 _AROUND = [(x * far, y * far) for far in (1, 2, 3, 5) for x, y in product((-1, 0, 1), repeat=2) if x or y]
 _PIXELS_AT_ONCE = 2**16
@@ -134,7 +135,7 @@ def _peaks(tally: Tally, has_shape: np.ndarray, coding: Coding) -> list[int]:
         # The outer noise of a commoner value is smooth too.
         is_far = coding.distances([value], peaks).min(initial=255) > NOISE_REACH + NOISE_LEVELS
         is_apart = is_far or tally.inner[row] > pixels / 4
-        if is_apart and (is_clean_line or smooth >= max(_DRAWN_PIXELS, pixels / 4)):
+        if is_apart and (is_clean_line or smooth >= max(_DRAWN_PIXELS, _SMOOTH_SHARE * pixels)):
             peaks.append(_rounded(value, coding) if tally.pixels[row] < 0.99 * pixels else value)
     if len(peaks) == 1:  # thin lines on a background, which noise has dimmed
         farthest = int(tally.values[coding.distances(tally.values, peaks).argmax()])
