@@ -52,7 +52,7 @@ test-newest:
 		tests/inference/test_video.py
 
 # The CUDA tests, doctor, a resume across devices and the benchmark, in one Markdown file under runs/.
-gpu-report: .venv/.installed-dev
+gpu-report: .venv/.compiled
 	$(BIN)/python tools/gpu_report.py --minutes $(MINUTES)
 
 # SafeDDP alone, beside the oldest torch that it supports and each older minor version of Lightning.

@@ -166,7 +166,7 @@ def benchmark(machine: Machine, side: str, devices: int, deadline: float) -> dic
 
 
 def run_parts(machine: Machine) -> list[Part]:
-    start, training_seconds = time.monotonic(), TRAINING_SHARE * machine.seconds
+    start, training_seconds = time.monotonic(), (TRAINING_SHARE if machine.gpus else CHECKING_SHARE) * machine.seconds
     medium.write_dataset(machine.scratch / "data", 64 if machine.gpus else 2)
 
     def timed(side: str, devices: int, seconds: float) -> Part:

@@ -120,6 +120,15 @@ def test_group_norm_keeps_half_precision_and_its_layout_on_a_gpu(device, dtype, 
         assert (ours - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.slow
+def test_the_gpu_path_of_the_pyramid_compiles_to_one_graph(monkeypatch):
+    monkeypatch.setattr(precision, "GPU_TYPES", ("cpu",))
+    model = tiny_model()
+    maps = model.backbone(torch.randn(1, 3, 64, 64))
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(torch.compile(model.fpn, backend="eager", fullgraph=True)(maps), model.fpn(maps))
+
+
 def test_the_gpu_path_gives_the_same_step_and_exact_does_not_take_it(monkeypatch):
     model, batch = tiny_model().train(), synthetic_batch([2, 0, 3], SMALL, 3, masks=True)
 
