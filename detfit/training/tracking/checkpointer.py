@@ -97,6 +97,8 @@ class Checkpointer(Callback):
         status = f"Step {step} of {timeline.total_steps}; {state.epochs_closed} of {timeline.epochs} epochs done."
         if state.stopped_early:
             status += " Stopped early."
+        if state.best_step == 0 and state.stale_validations:
+            status += " Training has not improved on the model that it started from."
         with never_fatal():
             found = sections_of(json.loads((folder / FINDINGS).read_bytes())) if (folder / FINDINGS).exists() else None
             rows = sampled_metrics(folder, _CHARTED_STEPS), read_rows(folder / SYSTEM)

@@ -35,7 +35,7 @@ class LoggerFeed:
         since = [first_step] if isinstance(logger, TensorBoardLogger) else []
         with suppress(OSError, ValueError):
             since.append(int(self._note.read_text()))
-        if first_step and since:
+        if since:
             self.send(metrics_from(run_dir, min(since)))
 
     def send(self, rows: list[Record]) -> None:
