@@ -68,9 +68,10 @@ def announce(dataset: Dataset) -> None:
     """Say what was read, and refuse a dataset that would probably give a wrong result."""
     for name, split in dataset.splits.items():
         counts = split.counts()
-        logger.info(
-            f"{name}: {counts['images']} images, {counts['instances']} objects, {counts['negatives']} negatives"
-        )
+        labelled = f"{counts['instances']} objects, {counts['negatives']} negatives"
+        if all(source.every_pixel_labelled for source in split.sources):
+            labelled = f"{len(np.unique(split.objects.labels))} classes, {counts['negatives']} images all ignored"
+        logger.info(f"{name}: {counts['images']} images, {labelled}")
     for line in dataset.problems.lines(refused=False):
         logger.warning(line)
     dataset.problems.raise_refusals()

@@ -39,6 +39,10 @@ from detfit.garbage import collector_paused
 
 _USUAL_CROWD_SHARE = 0.05  # COCO's own is 0.012
 _MOST_CROWD_SHARE, _FEW_CROWDS = 0.2, 2
+_NAMING_CLASS_MASKS = (
+    "Give each the name of its image, in a folder such as `masks` or with `_mask` at its end, or name the folders with "
+    "data.train.annotations and data.train.images."
+)
 
 OwnReader = Callable[[Target, str], RawOwnSplit]
 """Reads a split from a user's own dataset. That needs torch, so it is given from above."""
@@ -130,7 +134,7 @@ def _read_files(
     tree = Tree(root)
     skipped_before = problems.skipped_images
     of_classes = _read_class_masks(source, tree, config, problems, mask_format)
-    parts = of_classes or _read_objects(source, tree, config, problems)
+    parts = of_classes or _read_objects(source, tree, config, problems, mask_format)
     problems.add_many("output_folder", len(tree.outputs_with_images), tree.outputs_with_images)
     used = {file for part in parts.values() for file in (*part.files, *part.other_files)}
     # No other split may take the place of an empty training split.
@@ -161,18 +165,18 @@ def _read_class_masks(
         problems.extend(found)
         return class_masks.read(pairs, tree, config, problems)
     if source.format:
-        raise UserError(
-            f"No class masks were found under {tree.root}. Give each the name of its image, in a folder such as "
-            "`masks` or with `_mask` at its end, or name the folders with data.train.annotations and "
-            "data.train.images."
-        )
+        raise UserError(f"No class masks were found under {tree.root}. {_NAMING_CLASS_MASKS}")
     return {}
 
 
-def _read_objects(source: Source, tree: Tree, config: Data, problems: Problems) -> dict[str, Indexed]:
+def _read_objects(
+    source: Source, tree: Tree, config: Data, problems: Problems, mask_format: MaskFormat
+) -> dict[str, Indexed]:
     try:
         layout = find_layout(source, tree, problems)
     except NothingFoundError as error:
+        if not source.format and mask_format == "class_masks":
+            raise UserError(f"{error}\n  It has no class masks either. {_NAMING_CLASS_MASKS}") from None
         if not source.format and (pairs := next(iter(find_pairs(source, tree, Problems()).values()), None)):
             raise UserError(
                 f"{error}\n  It has masks such as {pairs[0].mask}. To train on them as a class for each pixel, add "

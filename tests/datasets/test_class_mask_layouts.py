@@ -38,6 +38,7 @@ from tests.helpers import truncate, write_coco, write_image, write_text
         ("{split}_images/{n}.jpg", "{split}_masks/{n}.jpg.png"),
         ("{split}/Image/{n}.jpg", "{split}/GroundTruth/{n}_1stHO.bmp"),
         ("{split}/photos/{n}.jpg", "{split}/mask_images/{n}.gif"),
+        ("{split}/{n}.jpg", "{split}/{n}.png"),
         ("{split}/case{n}/img.png", "{split}/case{n}/label.png"),
         ("seg/{split}/{n}/images/0.png", "seg/{split}/{n}/masks/0.png"),
     ],
@@ -162,6 +163,7 @@ def test_names_of_colours(tmp_path, file, text):
         ((0, 128, 255), "a\nb\nc", {0: "a", 128: "b", 255: "c"}),
         ((1, 2, 3), "a\nb\nc", {1: "a", 2: "b", 3: "c"}),
         ((0, 1, 255), "background\na\nb", {0: "background", 1: "a", 2: "b"}),
+        ((0, 128, 255), "0 a\n128 b", {0: "a", 128: "b"}),
         ((0, 1, 255), "0 a\n1 b\n255 c", {0: "a", 1: "b", 255: "c"}),
         ((0, 1, 2), "Unlabeled\na\nb", {1: "a", 2: "b"}),
         ((0, 1, 1), "unlabeled\ncrack", {0: "unlabeled", 1: "crack"}),
@@ -191,8 +193,9 @@ def test_lists_may_name_the_mask_beside_the_image(tmp_path):
 def test_folders_of_any_name_can_be_given(tmp_path):
     write(tmp_path, "x/1.png", "y/1.png")
     write(tmp_path, "p/1.png", "q/1.png", scene(0, 2, 2))
-    with pytest.raises(UserError, match=r"No class masks.*data.train.annotations"):
-        load(tmp_path, "data.format=class_masks")
+    for settings in ([], ["data.format=class_masks"]):
+        with pytest.raises(UserError, match=r"o class masks.*data.train.annotations"):
+            load(tmp_path, *settings)
     dataset = load(
         tmp_path, "data.train.images=x", "data.train.annotations=y", "data.val.images=p", "data.val.annotations=q"
     )
@@ -214,6 +217,7 @@ def test_without_class_masks_the_objects_are_read(tmp_path):
     for name in ("cat", "dog"):
         write(tmp_path / "folders", "images/a.jpg", f"masks/{name}/a.png", scene(0, 255, 0))
     write(write_coco(tmp_path / "coco"), None, "instance_masks/1.png")
+    write_image(tmp_path / "coco/images/1.png")
     for root, names in {"folders": ("cat", "dog"), "coco": ("cat",)}.items():
         dataset = load(tmp_path / root)
         assert dataset.classes == names and not dataset.splits["train"].sources[0].every_pixel_labelled

@@ -52,6 +52,8 @@ def find_classes(scans: Mapping[str, Scan], legends: Sequence[Legend], config: D
         if 0 in unnamed:
             names[0] = "background"
             problems.add("unlisted_background", legend.file)
+        if not coding.in_colours:
+            void.update(value for value in unnamed if value in VOID_VALUES)
         strangers = [value for value in unnamed if value not in names and value not in void]
         examples = (f"{coding.user_id(value)} is not in {legend.file}" for value in strangers)
         problems.add_many("unnamed_value", len(strangers), examples)

@@ -22,7 +22,7 @@ _MASK = (
 )
 _IMAGE = "images?|imgs?|photos?|leftimg8bit"
 _SPLIT = "(?:train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)?"
-_MASK_WORD, _IMAGE_WORD = re.compile(f"{_SPLIT}(?:{_MASK})|[a-z]+annot"), re.compile(f"{_SPLIT}(?:{_IMAGE})")
+_MASK_WORD, _IMAGE_WORD = re.compile(f"{_SPLIT}(?:{_MASK})|[a-z]+annot|classes"), re.compile(f"{_SPLIT}(?:{_IMAGE})")
 _MASK_IN_NAME = re.compile(f"(?<![a-z])(?:{_MASK})(?![a-z])|_l$")
 _MASK_AFFIX = re.compile(f"^(?:{_MASK})(?![a-z])[ _.-]?|[ _.-]?(?:{_MASK})$|_l$")
 _IMAGE_AFFIX = re.compile(f"^(?:{_IMAGE})(?![a-z])[ _.-]?|[ _.-]?(?:{_IMAGE})$|[_-](?:sat|rgb)$")
@@ -34,6 +34,7 @@ _FOR_THE_EYE = re.compile("colou?r|rgb|human")
 _SURELY_CLASSES = re.compile("class|semantic|labelid|index|machine|(?<![a-z])ids?(?![a-z])")
 _MOST_NAMESAKES = 100
 _SAMPLED_MASKS = 8
+_MOST_VALUES_OF_A_DRAWING = 32
 
 
 class Pair(NamedTuple):
@@ -88,14 +89,27 @@ def _named_pictures(source: Source, key: str, tree: Tree) -> dict[str, list[str]
 
 
 def _recognised(pictures: Sequence[str], tree: Tree, problems: Problems) -> list[Pair]:
-    """Masks are told by their folder, or else by their own names."""
+    """Masks are told by their folder, or else by their own names or their file type."""
     for in_folder in (_in_mask_folder, _in_mask_folder_by_any_word):
         masks = [file for file in pictures if in_folder(file, tree)]
         images = [file for file in pictures if not in_folder(file, tree)]
         if pairs := _chosen(masks, images, problems):
             return pairs
     marked = [file for file in pictures if _MASK_IN_NAME.search(stem_of(file))]
-    return _chosen(marked, pictures, problems, by_name=True)
+    return _chosen(marked, pictures, problems, by_name=True) or _beside_jpegs(pictures, tree)
+
+
+def _beside_jpegs(pictures: Sequence[str], tree: Tree) -> list[Pair]:
+    """`a.png` beside `a.jpg`, unless it is the same photograph."""
+    jpegs = {file.rpartition(".")[0]: file for file in pictures if _is_jpeg(file)}
+    pairs = [Pair(jpegs[file[:-4]], file) for file in pictures if file.lower().endswith(".png") and file[:-4] in jpegs]
+    return pairs if _have_few_values(pairs, tree, _MOST_VALUES_OF_A_DRAWING) else []
+
+
+def _have_few_values(pairs: Sequence[Pair], tree: Tree, most: int) -> bool:
+    with suppress(UserError):
+        return all(len(set(Mask.read(tree.root / pair.mask).values)) <= most for pair in pairs[:_SAMPLED_MASKS])
+    return False
 
 
 def _in_mask_folder(file: str, tree: Tree) -> bool:
@@ -220,11 +234,8 @@ def _has_a_folder_for_each_class(pairs: Sequence[Pair], tree: Tree) -> bool:
     image_folders = {name for folder in tree.stems_by_folder.keys() - folders for name in path_parts(folder)}
     names = {folder.rpartition("/")[2] for folder in folders} - image_folders
     names = {name for name in names if not (_telling_word(name) or split_named_in(name))}
-    if len(names) < 2 or not any(folder_of(pair.mask).rpartition("/")[2] in names for pair in pairs):
-        return False
-    with suppress(UserError):
-        return all(len(set(Mask.read(tree.root / pair.mask).values)) <= 2 for pair in pairs[:_SAMPLED_MASKS])
-    return False
+    is_used = any(folder_of(pair.mask).rpartition("/")[2] in names for pair in pairs)
+    return len(names) > 1 and is_used and _have_few_values(pairs, tree, 2)
 
 
 def _divided(pairs: Sequence[Pair], tree: Tree) -> dict[str, list[Pair]]:
