@@ -23,6 +23,7 @@ class Listing(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str
+    link: str | None = None  # a page that has more, relative to the report
 
 
 class Sections(NamedTuple):

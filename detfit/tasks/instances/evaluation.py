@@ -10,6 +10,7 @@ import numpy as np
 from detfit.config.schema import Engine
 from detfit.datasets.coco_json import truth_rows
 from detfit.datasets.dataset import Dataset
+from detfit.datasets.index import Split
 from detfit.messages import logger
 from detfit.report.drawing import draw
 from detfit.report.sections import Listing, figure
@@ -17,8 +18,9 @@ from detfit.report.spreadsheet import write_csv
 from detfit.structures.rows import Row, by_image
 from detfit.tasks.evaluation import Evaluation, images_by_source
 from detfit.tasks.findings import WORST_IMAGES, pictures
+from detfit.tasks.instances.failures import write_failures
 from detfit.tasks.instances.metrics.errors import Errors, find_errors
-from detfit.tasks.instances.metrics.label_issues import find_label_issues
+from detfit.tasks.instances.metrics.label_issues import LabelIssue, find_label_issues
 from detfit.tasks.instances.metrics.overlaps import box_of
 from detfit.tasks.instances.metrics.resampling import resampled_ap
 from detfit.tasks.instances.metrics.scoring import METRIC_NAMES, Scores, Truth, score
@@ -79,9 +81,16 @@ class InstanceEvaluation(Evaluation):
         }
 
     def write_files(self, folder: Path, dataset: Dataset, split: str) -> list[Listing]:
-        images, lines, listed = dataset.splits[split], [], []
-        threshold = self.errors.threshold if self.errors.recall else None
-        issues = find_label_issues(self.truth.rows, self.predictions, threshold)
+        rows, threshold = (self.truth.rows, self.predictions), self.errors.threshold
+        issues = find_label_issues(*rows, threshold if self.errors.recall else None)
+        mistakes = self._write_label_issues(folder, dataset.splits[split], issues)
+        doubts = [issue.detection for issue in issues]
+        failures = write_failures(folder, dataset, split, self.images, *rows, doubts, threshold)
+        logger.info(f"Failures: {folder / str(failures.link)}")
+        return [failures, *mistakes]
+
+    def _write_label_issues(self, folder: Path, images: Split, issues: list[LabelIssue]) -> list[Listing]:
+        lines, listed = [], []
         for found, truth in issues:
             name, image_id, box = images.name(found["image_id"]), images.image_id(found["image_id"]), box_of(found)
             issue, labelled = ("other class", self.classes[truth["category_id"]]) if truth else ("no label", "")

@@ -9,7 +9,7 @@ import numpy as np
 from detfit.structures.rows import Row, by_image
 from detfit.tasks.instances.metrics.overlaps import boxes_of, find_overlaps
 
-_LEAST_IOU = 0.5
+LEAST_IOU = 0.5
 NOTHING = -1
 
 
@@ -32,7 +32,7 @@ def find_errors(
 ) -> Errors:
     """Without a `threshold`, at the one that gives these images the best F1."""
     truths, found = by_image(truth), by_image(predictions)
-    verdicts = {image: _match(truths[image], found[image], same_class=True) for image in images}
+    verdicts = {image: match(truths[image], found[image], same_class=True) for image in images}
     objects = {image: sum(not row["iscrowd"] for row in truths[image]) for image in images}
     judged = [(row["score"], hit is not None) for pairs in verdicts.values() for row, hit in pairs]
     is_given, total = threshold is not None, sum(objects.values())
@@ -47,7 +47,7 @@ def find_errors(
     for image in images:
         sure = [hit is not None for row, hit in verdicts[image] if row["score"] >= least]
         mistakes[image] = objects[image] - sum(sure), len(sure) - sum(sure)
-        pairs = _match(truths[image], [row for row in found[image] if row["score"] >= least], same_class=False)
+        pairs = match(truths[image], [row for row in found[image] if row["score"] >= least], same_class=False)
         labels = [row["category_id"] for row in truths[image]]
         confusion.update((NOTHING if hit is None else labels[hit], row["category_id"]) for row, hit in pairs)
         taken = {hit for _, hit in pairs}
@@ -66,14 +66,14 @@ def _best_threshold(judged: list[tuple[float, bool]], objects: int) -> float | N
     return float(scores[np.where(np.diff(scores, append=-np.inf) < 0, f1, 0).argmax()])  # equal scores stay together
 
 
-def _match(truth: list[Row], found: list[Row], same_class: bool) -> list[tuple[Row, int | None]]:
+def match(truth: list[Row], found: list[Row], same_class: bool) -> list[tuple[Row, int | None]]:
     """Each detection with the object that it takes, or None. One that only lies in a crowd region is left out."""
     if not truth or not found:
         return [(row, None) for row in found]
     near = find_overlaps(boxes_of(found), boxes_of(truth))
     crowd = np.array([row["iscrowd"] for row in truth], bool)[near.second]
     overlaps = np.where(crowd, near.inside, near.iou)
-    enough = overlaps >= _LEAST_IOU
+    enough = overlaps >= LEAST_IOU
     if same_class:
         labels, true_labels = (np.array([row["category_id"] for row in rows]) for rows in (found, truth))
         enough &= labels[near.first] == true_labels[near.second]
