@@ -18,7 +18,8 @@ import yaml
 
 from detfit import __version__
 from detfit.commands import COMMANDS, request_for
-from detfit.config.compose import GROUPS, group_options
+from detfit.config.compose import group_options
+from detfit.config.overrides import GROUPS
 from detfit.distributed.signals import stop_signals
 from detfit.errors import DetfitError, StoppedError, UserError, first_line, is_outage, is_short_of_memory
 from detfit.garbage import collector_paused
@@ -54,7 +55,7 @@ def _fail(error: DetfitError) -> NoReturn:
 
 def _run(options: argparse.Namespace) -> None:
     command = COMMANDS[options.command]
-    request_of = partial(request_for, command.name, config_dir=options.config_dir)
+    request_of = partial(request_for, command.name, config_dir=options.config_dir, multirun=options.multirun)
     if options.multirun and (command.name != "train" or options.cfg):
         raise UserError("--multirun goes with train only, and without --cfg.")
     if options.only and command.name != "doctor":

@@ -18,9 +18,10 @@ from omegaconf import OmegaConf
 import detfit
 import detfit.lightning
 from detfit.commands import COMMANDS
-from detfit.config.compose import GROUPS, compose, group_options
+from detfit.config.compose import compose, group_options
 from detfit.config.descriptions import Description, describe_keys
 from detfit.config.fields import Kind
+from detfit.config.overrides import GROUPS
 from detfit.config.schema import Config
 
 ROOT = Path(__file__).parents[1]

@@ -99,6 +99,18 @@ def note_as_own(config: Config) -> None:
             _note(key, text).touch()
 
 
+def as_source(key: str, value: Any, trusted: bool) -> Any:
+    """A stored value for OmegaConf to read. It fills in environment variables, and takes any other `${` as text."""
+    if not isinstance(value, str):
+        return value
+    if VARIABLE.search(value) and not (trusted or _note(key, value).exists()):
+        raise UserError(
+            f"The recipe sets {key}={value}, which reads your environment. Type that setting again or, if you trust "
+            "whoever made the run, add trust_code=true."
+        )
+    return value if _DECODED.fullmatch(value) else re.sub(r"(\\*)\$\{(?!oc\.env:\w+\})", r"\1\1\\${", value)
+
+
 def _with_marks(key: str, value: Any) -> Any:
     return re.sub(r"\$\{\s*oc\.env\s*:", "${detfit.env_mark:", value) if isinstance(value, str) else value
 

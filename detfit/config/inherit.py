@@ -1,6 +1,6 @@
 """Combining a request with the config that a checkpoint stores."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from detfit.config.checking import check, flatten, nest
@@ -15,7 +15,8 @@ from detfit.messages import command_line, listing, logger
 
 # The sections whose `_target_`s a command can import.
 _MODEL_SECTIONS = ("model", "backbone")
-_SECTIONS_RUN = {"train": tuple(Config.model_fields), "eval": (*_MODEL_SECTIONS, "data", "val")}
+_SCORING_SECTIONS = (*_MODEL_SECTIONS, "data", "val")
+_SECTIONS_RUN = {"train": tuple(Config.model_fields), "eval": _SCORING_SECTIONS, "compare": _SCORING_SECTIONS}
 
 
 class Change(NamedTuple):
@@ -37,6 +38,7 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
     """
     requested, kept, old = flatten(request.config.model_dump(mode="json")), flatten(stored), check(stored)
     repeated = [group for group, option in request.options.items() if _was_chosen(group, option, stored_typed_keys)]
+    took_network = kept.get("init_from") or (old.model.brings_backbone and not request.config.model.brings_backbone)
     merged: dict[str, Any] = {}
     interpolations: dict[str, str] = {}
     ignored = []
@@ -44,7 +46,7 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
         least = max(0, _narrowness(key, stored_typed_keys))
         typed = [key if f"{other}.".startswith(f"{key}.") else other for other in request.typed_keys]
         asked = _narrowness(key, typed) >= least or request.config.kind_of(key) is Kind.PLACEMENT
-        asked &= key not in request.auto_keys
+        asked &= key not in request.auto_keys and not (took_network and _is_left_to_the_plan(key, request))
         in_recipe = old.kind_of(key) is Kind.RECIPE or key.startswith(("model.", "backbone."))
         if asked and in_recipe and _narrowness(key, [k for k in typed if k not in repeated]) < least:
             asked = False
@@ -65,17 +67,21 @@ def inherit(request: Request, stored: dict[str, Any], stored_typed_keys: Sequenc
     merged["config_dir"] = request.config.config_dir or (kept.get("config_dir") if trusted else None)
     values = nest({"callbacks": {}, "val.metrics": {}} | merged)
     run = {section: values[section] for section in _SECTIONS_RUN.get(command, _MODEL_SECTIONS)}
-    foreign = targets_in(run, given=False) - targets_in(request.config.plain())
-    if foreign and not trusted:
-        folder = ["--config-dir", request.config.config_dir] if request.config.config_dir else []
-        raise UserError(
-            f"The checkpoint asks to import and run {listing(sorted(foreign))}. If you trust whoever made it, run:\n"
-            f"  {command_line(command, *folder, *request.overrides, 'trust_code=true')}"
-        )
+    require_trusted_code(targets_in(run, given=False) - targets_in(request.config.plain()), request, command)
     add_to_import_path(merged["config_dir"])
     unresolved = stored_interpolations(values)
     values |= resolve_again(run, unresolved, trusted)
     return with_interpolations(values, interpolations | unresolved)
+
+
+def require_trusted_code(targets: Collection[str], request: Request, command: str) -> None:
+    """`targets` are those that a checkpoint names."""
+    if targets and not request.config.trust_code:
+        folder = ["--config-dir", request.config.config_dir] if request.config.config_dir else []
+        raise UserError(
+            f"The checkpoint asks to import and run {listing(sorted(targets))}. If you trust whoever made it, run:\n"
+            f"  {command_line(command, *folder, *request.overrides, 'trust_code=true')}"
+        )
 
 
 def typed_so_far(request: Request, stored_typed_keys: Sequence[str]) -> list[str]:
@@ -90,6 +96,12 @@ def changes(stored: dict[str, Any], config: Config, kind: Kind) -> list[Change]:
     old_values, new_values = flatten(stored), flatten(config.model_dump(mode="json"))
     keys = [key for key in old | new if old.get(key) != new.get(key) and old_values.get(key) != new_values.get(key)]
     return [Change(key, old.get(key), new.get(key)) for key in keys if config.kind_of(key) is kind]
+
+
+def _is_left_to_the_plan(key: str, request: Request) -> bool:
+    """A network that is `auto` stands for the one that the run took from its `size` or from `init_from`."""
+    is_of_network = key.startswith(("model.", "backbone.")) or key == "loss_group_size"
+    return is_of_network and "backbone.name" in request.auto_keys and key not in request.typed_keys
 
 
 def _was_chosen(group: str, option: str, typed_keys: Sequence[str]) -> bool:

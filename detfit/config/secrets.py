@@ -13,7 +13,7 @@ _SECRET_NAME = r"(?:password|passwd|secret|token|(?:api|access|secret)_?key|auth
 _SECRET_KEY = re.compile(rf"[._-]{_SECRET_NAME}$", re.IGNORECASE)
 _TYPED_SECRET = re.compile(rf"""{_SECRET_NAME}\s*[:=]\s*['"]?([^,'"}}$]+)""", re.IGNORECASE)
 _SIGNATURE = re.compile(rf"[?&][\w-]*(?:{_SECRET_NAME}|pwd|key|sig\w*|credential)=[^&]", re.IGNORECASE)
-_DOWNLOAD_KEYS = ("resume", "init_from", "checkpoint", "baseline")  # a resume never reads these
+_DOWNLOAD_KEYS = ("resume", "init_from", "recipe", "checkpoint", "baseline")  # a resume never reads these
 
 
 def hide_secrets(values: dict[str, Any], interpolations: Mapping[str, str]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class Background:
 
     def _work(self) -> None:
         while self._added.acquire():
-            for attempt in tenacity.Retrying(wait=_PAUSES, sleep=self._closed.wait, after=self._note_failure):
+            for attempt in tenacity.Retrying(wait=_PAUSES, sleep=self._pause, after=self._note_failure):
                 if self._closed.is_set():
                     return
                 with attempt:
@@ -74,6 +74,9 @@ class Background:
             self._failure = None
             self.note_progress()
             self._calls.popleft()
+
+    def _pause(self, seconds: float) -> None:
+        self._closed.wait(seconds)
 
     def _note_failure(self, state: tenacity.RetryCallState) -> None:
         earlier, self._failure = self._failure, state.outcome.exception() if state.outcome else None

@@ -53,7 +53,8 @@ def test_each_command_has_a_help_with_its_own_keys_and_examples_that_compose(nam
     assert all(key.meaning for key in command.described_keys().values())
     for example in command.examples:
         assert f"detfit {name} {example}" in shown
-        request_for(name, [word for word in example.split() if "=" in word and "," not in word])
+        words = [word for word in example.split() if not word.startswith("recipe=")]  # that needs the run
+        request_for(name, [word for word in words if "=" in word and "," not in word])
 
 
 def test_train_without_an_experiment_plans_as_coco_seg_does_and_a_resume_takes_nothing_from_that():

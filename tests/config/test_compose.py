@@ -9,9 +9,10 @@ from pydantic import BaseModel
 
 from detfit.commands import request_for
 from detfit.config.checking import flatten
-from detfit.config.compose import GROUPS, as_override, compose, group_options
+from detfit.config.compose import as_override, compose, group_options
 from detfit.config.fields import Kind
 from detfit.config.inherit import changes, inherit, typed_so_far
+from detfit.config.overrides import GROUPS
 from detfit.config.schema import Config
 from detfit.errors import UserError
 from detfit.messages import printable
