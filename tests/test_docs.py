@@ -29,6 +29,8 @@ PROMISED_FILES = {
         "runs/found/predictions.json",
         "model.onnx",
         "model.safetensors",
+        "runs/scores/failures/index.html",
+        "runs/compared/report.html",
     ),
 }
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from detfit.commands import check, convert, doctor, evaluate, export, predict, train
+from detfit.commands import check, compare, convert, doctor, evaluate, export, predict, train
 from detfit.config.compose import Request, compose
 from detfit.config.overrides import key_of
 from detfit.errors import UserError
 
 COMMANDS = {
     module.COMMAND.name: module.COMMAND
-    for module in (train, evaluate, predict, check, convert, export, doctor)
+    for module in (train, evaluate, compare, predict, check, convert, export, doctor)
 }
 
 

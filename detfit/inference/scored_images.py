@@ -1,4 +1,4 @@
-"""Which images `eval` scores: those of the split that was asked for, less any that a model was trained on."""
+"""Which images `eval` and `compare` score: those of the split that was asked for, less any that were trained on."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,13 +46,30 @@ def select_images(model: StoredModel, baseline: StoredModel | None, wanted: str)
     return Selection(dataset, name, ~left_out)
 
 
+def images_to_compare(model: StoredModel, wanted: str) -> tuple[Dataset, list[str]]:
+    """The dataset, and the splits to try in turn. Of a cross-validation, the first has the images of all folds."""
+    if wanted == "val" and model.config.data.fold_count and _has_folds_in(dataset := _undivided(model), model):
+        return dataset, [name for name in ("train", "val") if name in dataset.splits]
+    dataset, name = _choose_split(model, wanted)
+    return dataset, [name]
+
+
+def unseen_images(model: StoredModel, dataset: Dataset, name: str) -> np.ndarray:
+    """For each of a split's images, whether the model may be scored on it."""
+    if model.trained_on is None:
+        return ~_presumably_trained(model, dataset, name, "run")
+    trained = was_trained_on(dataset.splits[name], model.trained_on)
+    if name == "train" and not model.config.data.fold_count:  # folds have kept their own groups whole
+        trained = _same_groups(model, dataset.splits[name], dataset.classes, trained)
+    return ~trained
+
+
 def _choose_split(model: StoredModel, wanted: str) -> tuple[Dataset, str]:
     """The dataset of the model's run is divided as in training. Of another, a single set is taken whole."""
-    if model.same_data and not model.locates_dataset:
-        raise UserError("An export does not say where its dataset is. Add data.root=DIR.")
-    data, task = model.config.data, task_of(model.config)
-    dataset = task.load_dataset(data, with_validation=False)
-    if wanted == "val" and "train" in dataset.splits and _needs_holdout(dataset, model.same_data):
+    data, task, dataset = model.config.data, task_of(model.config), _undivided(model)
+    if not _has_folds_in(dataset, model):
+        data = data.model_copy(update={"folds": None, "fold": None})
+    if wanted == "val" and "train" in dataset.splits and (data.fold_count or _needs_holdout(dataset, model.same_data)):
         # Validation images that have a copy in training are found by the model's own fingerprints.
         return task.load_dataset(data.model_copy(update={"leaked_images": "keep"})), wanted
     if wanted in dataset.splits:
@@ -60,6 +77,19 @@ def _choose_split(model: StoredModel, wanted: str) -> tuple[Dataset, str]:
     if wanted != "test" and len(dataset.splits) == 1:
         return dataset, next(iter(dataset.splits))
     raise UserError(f"The dataset has no {wanted} split. Set split to one of {listing(dataset.splits)}.")
+
+
+def _undivided(model: StoredModel) -> Dataset:
+    if model.same_data and not model.locates_dataset:
+        raise UserError("An export does not say where its dataset is. Add data.root=DIR.")
+    return task_of(model.config).load_dataset(model.config.data, with_validation=False)
+
+
+def _has_folds_in(dataset: Dataset, model: StoredModel) -> bool:
+    """Whether the model's run cross-validated on these training images, also if they have moved since."""
+    if not model.config.data.fold_count or "train" not in dataset.splits:
+        return False
+    return model.same_data or bool(was_trained_on(dataset.splits["train"], model.trained_on or ()).any())
 
 
 def _needs_holdout(dataset: Dataset, same_data: bool) -> bool:

@@ -146,8 +146,8 @@ def _is_results(location: str) -> bool:
 
 def _predict_and_score(job: EvalJob, context: RankContext) -> dict[str, Any]:
     config, dataset, folder, content = job.config, job.dataset, job.folder, None
-    evaluation = _validate(job.model, dataset, job.split, context)
-    baseline = _validate(job.baseline, dataset, job.split, context) if isinstance(job.baseline, StoredModel) else None
+    evaluation = validate(job.model, dataset, job.split, context)
+    baseline = validate(job.baseline, dataset, job.split, context) if isinstance(job.baseline, StoredModel) else None
     if evaluation is not None:
         with context.activity.during("saving", long_call=True):
             if isinstance(job.baseline, Results):
@@ -160,7 +160,7 @@ def _predict_and_score(job: EvalJob, context: RankContext) -> dict[str, Any]:
     return collectives.broadcast(content)
 
 
-def _validate(stored: StoredModel, dataset: Dataset, split: str, context: RankContext) -> Evaluation | None:
+def validate(stored: StoredModel, dataset: Dataset, split: str, context: RankContext) -> Evaluation | None:
     """All ranks predict, and rank 0 gets the evaluation."""
     config, spec = stored.config, stored.spec
     configure_kernels(config.exact)

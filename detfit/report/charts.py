@@ -1,6 +1,6 @@
 """Line charts as SVG. Titles and names stay out of it: the template writes them, as text that wraps."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import cycle
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -18,7 +18,7 @@ Points = Sequence[tuple[float, float]]
 class Chart(NamedTuple):
     title: str
     svg: str
-    colours: dict[str, str]  # by the name of each line
+    colours: dict[str, str]  # by entry of the legend
 
 
 def line_chart(
@@ -28,14 +28,19 @@ def line_chart(
     marks: Collection[float] = (),
     x_max: float = 0,
     y_max: float = 0,
+    groups: Mapping[str, str] | None = None,
 ) -> Chart | None:
-    """The axes reach from zero to at least `x_max` and `y_max`. `marks` are dashed verticals. None without points."""
+    """None without points. The axes reach from zero to at least `x_max` and `y_max`, and `marks` are dashed verticals.
+
+    `groups` has an entry of the legend for each line. Lines with the same entry share a colour.
+    """
     lines = {name: _thin(points) for name, points in series.items() if points}
     if not lines:
         return None
     extent = np.vstack([*lines.values(), (0, 0), (max([x_max, *marks]), y_max)])
     (left, bottom), (right, top) = extent.min(axis=0).tolist(), extent.max(axis=0).tolist()
-    chart, colours = leather.Chart(), dict(zip(lines, cycle(_COLOURS)))
+    chart, groups = leather.Chart(), groups or {name: name for name in lines}
+    colours = colours_of(groups.values())
     chart.add_x_scale(left, right)
     chart.add_y_scale(bottom, top)
     chart.add_x_axis(name=x_label, tick_formatter=_tick)
@@ -43,12 +48,16 @@ def line_chart(
     for x in marks:
         chart.add_series(leather.Series([(x, bottom), (x, top)]), _Line("#999", 1, "3 3"))
     for name, points in lines.items():
-        chart.add_series(leather.Series(points.tolist()), _Line(colours[name], 1.5))
+        chart.add_series(leather.Series(points.tolist()), _Line(colours[groups[name]], 1.5))
         if len(points) < _MOST_DOTS:
-            chart.add_series(leather.Series(points.tolist()), _Dots(colours[name], 2.5))
+            chart.add_series(leather.Series(points.tolist()), _Dots(colours[groups[name]], 2.5))
     svg = ElementTree.Element("svg", viewBox=f"0 {_HEIGHT // 10} {_WIDTH} {_HEIGHT * 0.85:g}")  # less its margins
     svg.append(chart.to_svg_group(_WIDTH, _HEIGHT))
     return Chart(title, ElementTree.tostring(svg, "unicode"), colours)
+
+
+def colours_of(names: Iterable[str]) -> dict[str, str]:
+    return dict(zip(dict.fromkeys(names), cycle(_COLOURS)))
 
 
 class _WithoutLegend:

@@ -255,7 +255,8 @@ def test_a_checkpoint_among_the_users_files_is_resumed_elsewhere(b):
 
 COMMANDS = {
     "train": ["config.yaml", "report.html", "system.jsonl", "metrics.csv", "run.json", "checkpoints/last.ckpt"],
-    "eval": ["report.html", "metrics.json", "predictions.json", "label_issues.csv"],
+    "eval": ["report.html", "metrics.json", "predictions.json", "label_issues.csv", "failures/index.html"],
+    "compare": ["comparison.json"],
     "predict": ["predictions.json", "images.json", "uncertain.csv", "pictures/cat.jpg"],
     "check": ["check.json", "check_samples.jpg"],
     "doctor": ["doctor.json"],
@@ -267,6 +268,7 @@ def command(exact, shapes, unbroken):
     return {
         "train": (*exact, "resume=auto"),
         "eval": ("eval", f"checkpoint={unbroken}"),
+        "compare": ("compare", f"runs=[{unbroken},{unbroken}/checkpoints/last.ckpt]"),
         "predict": ("predict", f"checkpoint={unbroken}", f"source={shapes}/val"),
         "check": ("check", f"data.root={shapes}"),
         "doctor": ("doctor",),
