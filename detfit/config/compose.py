@@ -186,6 +186,9 @@ def _own_hydra() -> Iterator[None]:
     store.repo = {name: schema for name, schema in their_schemas.items() if name.startswith(("hydra", "_dummy"))}
     try:
         with hydra.initialize_config_module("detfit.configs", version_base="1.3"):
+            # Hydra has now loaded its plugins. Optuna's would clash with configs/hydra/sweeper/optuna.yaml.
+            sweepers = {"basic.yaml": store.repo["hydra"]["sweeper"]["basic.yaml"]}
+            store.repo["hydra"] = store.repo["hydra"] | {"sweeper": sweepers}
             yield
     finally:
         Singleton._instances = {kind: own for kind, own in singletons.items() if kind not in _APP_STATE} | theirs

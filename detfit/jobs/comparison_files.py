@@ -153,7 +153,7 @@ def _summary(content: dict[str, Any]) -> str:
         rows += [_row(group, group["scores"][headline]) for group in groups if headline in group["scores"]]
         used = [column for column in range(len(rows[0])) if any(row[column] for row in rows[1:])]
         blocks.append(table([[row[column] for column in used] for row in rows], "left"))
-    differences = [(group["name"], _differences(group)) for group in groups]
+    differences = [(group["name"], _differences(group, groups[0])) for group in groups]
     if any(text for _, text in differences):
         blocks.append(table([("what differs", ""), *differences], "left"))
     return "\n\n".join([*blocks, printable("\n".join(content["notes"]))])
@@ -168,9 +168,14 @@ def _row(group: dict[str, Any], own: dict[str, Any]) -> list[str]:
     return [*row, f"{paired['difference']:+.3f}", "{:+.3f} to {:+.3f}".format(*paired["interval"]), verdict(paired)]
 
 
-def _differences(group: dict[str, Any]) -> str:
-    settings = [f"{key}={'|'.join(map(str, values))}" for key, values in group["settings"].items()]
-    counts = [
-        f"{'|'.join(map(str, values))} {key}" for key, values in group["data"].items() if key.startswith("training")
-    ]
-    return listing([*counts, *settings], _MOST_PRINTED_SETTINGS)
+def _differences(group: dict[str, Any], first: dict[str, Any]) -> str:
+    """From the first group, which itself shows whatever any other has changed."""
+
+    def changed(part: str) -> list[tuple[str, str]]:
+        own = ((key, values) for key, values in group[part].items() if group is first or values != first[part][key])
+        return [(key, "|".join(map(str, values))) for key, values in own]
+
+    counts = [f"{values} {key}" for key, values in changed("data") if key.startswith("training")]
+    if not counts and changed("data") and group is not first:
+        counts = ["other labels"]
+    return listing([*counts, *(f"{key}={values}" for key, values in changed("settings"))], _MOST_PRINTED_SETTINGS)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from detfit.config.data import Data
 from detfit.config.schema import Config
 from detfit.datasets.coco_json import with_user_ids
 from detfit.datasets.dataset import Dataset
@@ -100,7 +101,7 @@ def evaluate_results(config: Config, annotations: Path, predictions: str, baseli
             "Without the images, the baseline has to be a results file (.json). To compare with a checkpoint, give "
             "that as checkpoint=CKPT, and the results as baseline."
         )
-    dataset = load_annotations(annotations, config.data)
+    dataset = _with_images(load_annotations(annotations, config.data), config.data)
     announce(dataset)
     dataset.require_objects("val", masks=False)
     everything = np.ones(len(dataset.splits["val"]), bool)
@@ -114,6 +115,16 @@ def evaluate_results(config: Config, annotations: Path, predictions: str, baseli
         own, *others = (_score_results(r.rows, dataset, "val", list(range(len(everything))), config) for r in results)
         compared = Baseline(others[0], shared) if others else None
         return write_evaluation(dataset, "val", folder, predictions, own, compared)
+
+
+def _with_images(dataset: Dataset, data: Data) -> Dataset:
+    """Scoring needs no image, but the pages show them. They are looked for beside the annotations, unless told."""
+    if data.val.images is None:
+        return dataset
+    folder, split = Path(data.root or "", data.val.images).absolute(), dataset.splits["val"]
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Set data.val.images to the folder of the annotated images.")
+    return replace(dataset, splits={"val": replace(split, sources=(replace(split.sources[0], root=folder),))})
 
 
 def _score_results(rows: list[Row], dataset: Dataset, split: str, images: list[int], config: Config) -> Evaluation:

@@ -5,6 +5,7 @@ const PAGE_SIZE = 48;
 const THRESHOLD_STEP = 0.05;
 const ZOOM_STEP = 1.5;
 const MOST_LISTED_ERRORS = 200;
+const MOST_NAMED_SHAPES = 12; // in a fuller image, only the errors are named
 const MARKS_KEY = `detfit-marks-${DATA.id}`;
 
 const $ = (id) => document.getElementById(id);
@@ -214,7 +215,9 @@ function drawViewer() {
   const found = $("show-found").checked ? image.found.filter((item) => item.score >= state.threshold) : [];
   const items = [...found.reverse(), ...truth].filter(isOfClass);
   const kindOf = (item) => errors.get(item) ?? item.kind ?? (item.crowd ? "crowd" : "truth");
-  const captions = $("show-names").checked ? items.map((item) => caption(item, kindOf(item))) : [];
+  const atFault = new Set([...errors.keys()].flatMap((item) => (item.kind === "class" ? [item, item.object] : [item])));
+  const named = items.filter((item) => $("show-names").checked && (items.length <= MOST_NAMED_SHAPES || atFault.has(item)));
+  const captions = named.map((item) => caption(item, kindOf(item)));
   $("stage").replaceChildren(picture(image), ...items.map((item) => fullShape(item, kindOf(item))), ...captions);
   $("name").textContent = image.name;
   $("place").textContent = place < 0 ? "" : `${place + 1} of ${state.shown.length}`;
@@ -229,6 +232,7 @@ function drawViewer() {
 function fullShape(item, kind) {
   const group = shape(item, kind), counts = masks.get(viewer.image.id)?.[item.place];
   group.classList.toggle("chosen", item === viewer.chosen);
+  group.append(svg("title", {}, nameOf(item)));
   if (counts) {
     const { area, outline } = maskPaths(counts, viewer.image.size[1]);
     group.append(svg("path", { class: "area", d: area }), svg("path", { d: outline }));
@@ -238,9 +242,12 @@ function fullShape(item, kind) {
 
 /** A prediction's name goes above its box and the truth's below, so that neither hides the other. */
 function caption(item, kind) {
-  const [x, y, , height] = item.box, name = DATA.classes[item.label];
-  if (item.kind) return svg("text", { class: kind, x, y, dy: "-0.3em" }, `${name} ${item.score.toFixed(2)}`);
-  return svg("text", { class: kind, x, y: y + height, dy: "1.1em" }, name);
+  const [x, y, , height] = item.box, place = item.kind ? { y, dy: "-0.3em" } : { y: y + height, dy: "1.1em" };
+  return svg("text", { class: kind, x, ...place }, nameOf(item));
+}
+
+function nameOf(item) {
+  return item.kind ? `${DATA.classes[item.label]} ${item.score.toFixed(2)}` : DATA.classes[item.label];
 }
 
 function errorLine(item, kind) {

@@ -1,4 +1,7 @@
+from copy import deepcopy
+
 import pytest
+from hydra.core.config_store import ConfigStore
 
 from detfit.commands import request_for
 from detfit.config.sweeps import dimension_of
@@ -64,6 +67,14 @@ def test_a_config_file_can_set_up_a_search_but_nothing_else_of_hydras(tmp_path):
     write_text(tmp_path / "own/experiment/moved.yaml", "# @package _global_\nhydra: {run: {dir: out}}\n")
     with pytest.raises(UserError, match=r"hydra\.run\.dir has no effect"):
         request_for("train", ["+experiment=moved"], "own")
+
+
+def test_hydras_own_optuna_plugin_may_be_installed(monkeypatch):
+    store = ConfigStore.instance()
+    monkeypatch.setattr(store, "repo", deepcopy(store.repo))
+    store.store("optuna", {"n_trials": 5, "defaults": [{"sampler": "tpe"}]}, group="hydra/sweeper")
+    assert request_for("train", ["hydra/sweeper=optuna"], multirun=True).sweeper.optuna.n_trials == 20
+    assert "optuna.yaml" in store.list("hydra/sweeper")
 
 
 @pytest.mark.parametrize(

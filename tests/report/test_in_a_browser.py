@@ -53,7 +53,8 @@ def scores(made_once):
             *(result(image, BOX, 0.6) for image in (7, 8, 9)),
         ]
         write_text(root / "results.json", json.dumps(results))
-        run("eval", "annotations=annotations.json", "predictions=results.json", "run_dir=scores", cwd=root)
+        files = ("annotations=annotations.json", "predictions=results.json", "data.val.images=images")
+        run("eval", *files, "run_dir=scores", cwd=root)
 
     return made_once("failures", make) / "scores"
 
@@ -123,6 +124,7 @@ def test_the_viewer_works_from_the_keyboard(browser):
     press("ArrowRight", "m", "ArrowRight", "ArrowRight", "Enter")
     assert browser.inner_text("#name") == "3.jpg" and f"labelled {SCRIPT}" in browser.inner_text("#errors")
     browser.wait_for_selector("#stage path")
+    browser.eval_on_selector("#stage image", "picture => picture.decode()")
     assert browser.locator("#stage text").all_text_contents() == ["cat 0.70", SCRIPT]
     assert (
         list(
