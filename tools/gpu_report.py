@@ -30,7 +30,6 @@ from detfit.datasets.demo import write_shapes
 from detfit.doctor.checks import CHECKS
 from detfit.doctor.comparing import checkpoint, deviations, rows
 from detfit.doctor.trials import TINY
-from detfit.errors import is_out_of_memory
 from detfit.messages import counted
 
 TOOLS = Path(__file__).parent
@@ -40,6 +39,7 @@ TRAINING_SHARE, CHECKING_SHARE = 0.15, 0.45
 SHORT_DOCTOR = ("versions", "devices", "all_reduce", "host_reads")
 TIMED_BY_DOCTOR = ("speed", "peak_memory")  # left out, since other checks run beside it
 MOST_DEVIATION = 2e-2  # as in doctor
+STOCK_BYTES_PER_IMAGE = 3 * 2**30  # an estimate, with room to spare
 LAST_LINES = 40
 
 
@@ -135,29 +135,29 @@ def resume(machine: Machine, deadline: float) -> str:
 
 
 def benchmark(machine: Machine, side: str, devices: int, deadline: float) -> dict[str, Any]:
-    """Without a GPU, a few steps on tiny images show only that the benchmark works."""
     accelerator, data = "cuda" if machine.gpus else "cpu", machine.scratch / "data"
     folder = Path(tempfile.mkdtemp(dir=machine.scratch))
-    batch, size, warm_up, timed = (
-        (medium.PRESET.batch_size, medium.IMAGE_SIZE, 6, 12) if machine.gpus else (1, 64, 1, 1)
-    )
-    figures, batch = folder / "figures.json", max(batch, devices)
+    figures = folder / "figures.json"
+    if machine.gpus:
+        gpu = torch.cuda.get_device_properties(0)
+        batch, size, warm_up = max(medium.PRESET.batch_size, devices), medium.IMAGE_SIZE, 4
+        timed = 24 if gpu.major >= 8 else 8  # a fast GPU has to outrun the steps that the loader has made ahead
+        if side == "stock":  # it has one pass a step
+            batch = devices * max(1, min(batch // devices, gpu.total_memory // STOCK_BYTES_PER_IMAGE))
+    else:  # this shows only that the benchmark works
+        batch, size, warm_up, timed = 1, 64, 1, 1
     if side == "stock":
-        images = batch // devices
-        while True:
-            try:
-                machine.run(
-                    ["benchmarks.medium", data, figures, accelerator, devices, images, size, warm_up, timed], deadline
-                )
-                break
-            except PartError as error:  # as a user would, halve the batch
-                if images == 1 or not is_out_of_memory(RuntimeError(error)):
-                    raise
-                images //= 2
-        batch = images * devices
+        arguments = [data, figures, accelerator, devices, batch // devices, size, warm_up, timed]
+        machine.run(["benchmarks.medium", *arguments], deadline)
     else:
         measurement = f"{{_target_:benchmarks.medium.Measurement,path:'{figures}',warm_up:{warm_up},timed:{timed}}}"
-        settings = [*medium.SETTINGS, f"batch_size={batch}", f"image_size={size}", f"compile={side == 'compiled'}"]
+        settings = [
+            *medium.settings(machine.scratch),
+            f"batch_size={batch}",
+            f"image_size={size}",
+            "val.at_start=false",
+        ]
+        settings += [f"compile={side == 'compiled'}"]
         settings += [f"trainer.accelerator={accelerator}", f"trainer.devices={devices}", "guards.restarts=0"]
         settings += [*as_override("data.sources", [{"root": data, "weight": 100}]), "epochs=1", "logger=none"]
         settings += [*as_override("run_dir", folder / "run"), f"+callbacks.measurement={measurement}"]

@@ -90,10 +90,11 @@ def test_the_backward_pass_stays_on_its_device(gpu_path, monkeypatch):
 
 
 @pytest.mark.variant
-def test_a_medium_step_asks_no_more_of_a_gpu_than_stocks_or_exacts():
-    lines = counting.medium_step(SimpleNamespace(accelerator="cpu"))
-    stock, exact, ours = (list(map(float, re.findall(r"[\d.]+", line.partition(": ")[2]))) for line in lines)
-    assert len(ours) == 4 and all(own <= min(others) for own, *others in zip(ours, stock, exact, strict=True))
+def test_a_medium_step_asks_no_more_of_a_gpu_than_stocks_or_exacts(tmp_path):
+    lines = counting.medium_step(SimpleNamespace(accelerator="cpu", scratch=tmp_path))
+    counts = torch.tensor([list(map(float, re.findall(r"[\d.]+", line.partition(": ")[2]))) for line in lines])
+    stock, exact, ours = counts.view(2, 3, 4).unbind(dim=1)
+    assert (ours <= torch.minimum(stock, exact)).all()
 
 
 @pytest.mark.parametrize(("capability", "expected"), [(6, "32-true"), (7, "16-mixed"), (8, "bf16-mixed")])

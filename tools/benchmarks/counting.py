@@ -1,14 +1,14 @@
 """What a step asks of a GPU, counted without one: operations, bytes moved and host reads."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torchvision.ops.boxes
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -34,13 +34,20 @@ _MOST_PREDICTED_CHANNELS = 16
 
 def medium_step(options: Options) -> Iterator[str]:
     """Operations, bytes moved and host reads in the forward and backward passes of a `medium` step, in bf16."""
-    device, images = options.accelerator, medium.PRESET.batch_size
-    config = compose(medium.SETTINGS).config
+    networks = {
+        "COCO R-CNN": (medium.settings(options.scratch), medium.stock_model, Resize("shortest", medium.IMAGE_SIZE)),
+        "ConvNeXt": (medium.CONVNEXT_SETTINGS, medium.stock_convnext, Resize("longest", medium.PRESET.windows[0])),
+    }
+    for name, (settings, stock, resize) in networks.items():
+        yield from (f"{name}, {line}" for line in _compared(settings, stock(), resize, options.accelerator))
+
+
+def _compared(settings: Sequence[str], theirs: nn.Module, resize: Resize, device: str) -> Iterator[str]:
+    config, images = compose(settings).config, medium.PRESET.batch_size
     ours = build_detector(config, ModelSpec(["a"], [1], 100)).to(device).train()
     freeze(ours, config.backbone)
-    theirs = medium.stock_model().to(device).train()
-    objects, resize = [medium.OBJECTS_PER_IMAGE] * images, Resize("longest", medium.IMAGE_SIZE)
-    batch = synthetic_batch(objects, resize, 1, masks=True).to(device)
+    theirs.to(device).train()
+    batch = synthetic_batch([medium.OBJECTS_PER_IMAGE] * images, resize, 1, masks=True).to(device)
     targets = [{"boxes": own.boxes, "labels": own.labels + 1, "masks": own.masks} for own in batch.targets]
 
     def in_passes(size: int) -> list[Callable[[], dict[str, Tensor]]]:

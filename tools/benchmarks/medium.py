@@ -1,4 +1,4 @@
-"""`size=medium` on whole 640 x 480 images, and the stock stack with the same backbone, batch and precision."""
+"""`size=medium`'s two networks without a download, and the stock stack with the same network, batch and precision."""
 
 import argparse
 import json
@@ -13,38 +13,54 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from PIL import Image
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
-from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn_v2
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.resnet import Bottleneck
 
 from benchmarks import stock
+from detfit.config.compose import as_override
 from detfit.models.precision import fastest_precision
 from detfit.planning.sizes import preset_for
 
 PRESET = preset_for("medium")
-IMAGE_SIZE, OBJECTS_PER_IMAGE = PRESET.windows[0], 16
+IMAGE_SIZE, OBJECTS_PER_IMAGE = 800, 16  # the shortest side, as the COCO R-CNN has it
 NO_LEARNING = 1e-12  # the mask head's work follows the number of good proposals, so neither side may learn
-SETTINGS = (
+_RECIPE = ("backbone.freeze=2", "optim=adamw", f"optim.lr={NO_LEARNING}", "augment=flip", "tiles.size=null")
+CONVNEXT_SETTINGS = (
     "model=mask_rcnn",
     *(f"{key}={value}" for key, value in PRESET.network.items()),
     f"model.rois_per_image={PRESET.regions}",
     f"model.mask_rois_per_image={PRESET.regions // 8}",
     "backbone.pretrained=false",
-    "backbone.freeze=2",
-    "optim=adamw",
-    f"optim.lr={NO_LEARNING}",
-    "augment=flip",
-    "tiles.size=null",
+    *_RECIPE,
 )
 _PROFILED_STEPS, _KERNELS = 2, 10
 
 
-def stock_model(image_size: int = IMAGE_SIZE) -> MaskRCNN:
+def settings(scratch: Path) -> tuple[str, ...]:
+    """For the R-CNN that `medium` starts from, with random weights in place of COCO's."""
+    if not (weights := scratch / "random_weights.pth").exists():
+        torch.save(stock_model(class_count=91).state_dict(), weights)
+    return (f"model={PRESET.detectors[0]['model']}", *as_override("model.weights", weights), *_RECIPE)
+
+
+def stock_model(image_size: int = IMAGE_SIZE, class_count: int = 2) -> MaskRCNN:
+    model = maskrcnn_resnet50_fpn_v2(num_classes=class_count, min_size=image_size)
+    body = model.backbone.body
+    for frozen in (body.conv1, body.bn1, body.layer1):
+        frozen.requires_grad_(False)
+    for block in (module for module in body.modules() if isinstance(module, Bottleneck)):
+        torch.nn.init.constant_(block.bn3.weight, 0.1)  # or each block would double the variance under frozen BatchNorm
+    return model
+
+
+def stock_convnext() -> MaskRCNN:
     body = timm.create_model(PRESET.network["backbone.name"], features_only=True)
     for frozen in (body.stem_0, body.stem_1, body.stages_0):
         frozen.requires_grad_(False)
     levels = {f"stages_{level}": str(level) for level in range(4)}
     backbone = BackboneWithFPN(body, levels, body.feature_info.channels(), 256)
-    return MaskRCNN(backbone, num_classes=2, min_size=image_size, max_size=image_size)
+    return MaskRCNN(backbone, num_classes=2, min_size=PRESET.windows[0], max_size=PRESET.windows[0])
 
 
 def write_dataset(root: Path, train_images: int) -> None:
