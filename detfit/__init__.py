@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from detfit.api import evaluate, load, train
     from detfit.distributed.metrics import log
     from detfit.errors import DetfitError, StoppedError, UserError
-    from detfit.inference.predictor import Prediction, Predictor
     from detfit.models.backbones import Backbone, check_backbone
     from detfit.models.contract import check_detector
     from detfit.models.detector import Detector
     from detfit.runs.state import TrainResult
+    from detfit.runtime.predictor import Predictor
     from detfit.structures.batches import Batch, Instances
+    from detfit.tasks.prediction import Prediction
 
 __version__ = "0.2.0"
 
@@ -25,12 +26,13 @@ _EXPORTS = {
     "api": ("evaluate", "load", "train"),
     "distributed.metrics": ("log",),
     "errors": ("DetfitError", "StoppedError", "UserError"),
-    "inference.predictor": ("Prediction", "Predictor"),
     "models.backbones": ("Backbone", "check_backbone"),
     "models.contract": ("check_detector",),
     "models.detector": ("Detector",),
     "runs.state": ("TrainResult",),
+    "runtime.predictor": ("Predictor",),
     "structures.batches": ("Batch", "Instances"),
+    "tasks.prediction": ("Prediction",),
 }
 
 __all__ = [

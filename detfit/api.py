@@ -13,9 +13,10 @@ from detfit.commands import request_for
 from detfit.commands import train as train_command
 from detfit.config.checking import check_as
 from detfit.config.objects import overrides_for
-from detfit.inference.predictor import Predictor
+from detfit.inference.runner import runner_for
 from detfit.inference.stored import open_model
 from detfit.runs.state import TrainResult
+from detfit.runtime.predictor import Predictor
 
 
 def train(
@@ -54,7 +55,7 @@ def load(
     config_dir: str | Path | None = None,
     **settings: Any,
 ) -> Predictor:
-    """Open a checkpoint, a run folder's best, or exported weights. `device` defaults to the GPU, if there is one.
+    """Open a checkpoint, a run folder's best, or an export. `device` defaults to the GPU, if there is one.
 
     `settings` are as for `train`. They give a `model` or `backbone` again that the run got as an object.
     """
@@ -62,7 +63,8 @@ def load(
         request = request_for("predict", overrides, config_dir)
         keys = check_as(predict_command.Keys, request.command_values)
         stored = open_model(request, "predict", keys.checkpoint, keys.threshold)
-        return Predictor(stored, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return Predictor(runner_for(stored, chosen, stored.config.pass_size))
 
 
 def _overrides(data: Any, settings: dict[str, Any]) -> AbstractContextManager[list[str]]:

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import annotations, counting, feeding, fingerprints, growth, strategy, training, validation
+from benchmarks import annotations, counting, feeding, fingerprints, growth, latency, strategy, training, validation
 from benchmarks.measuring import Options
 
 WITH_DATASET = (
@@ -14,6 +14,7 @@ WITH_DATASET = (
     training.time_to_ap,
     training.best_ap,
     feeding.loading,
+    latency.latency,
 )
 GENERATED = (
     counting.medium_step,
@@ -41,6 +42,7 @@ def main() -> None:
         "--stock", type=float, nargs=2, metavar=("AP", "SECONDS"), help="for time_to_ap: an earlier stock run's result"
     )
     parser.add_argument("--mirror", help="for mirroring: a URL to write under, in place of a temporary folder")
+    parser.add_argument("--checkpoint", type=Path, help="for latency: a trained run")
     arguments = vars(parser.parse_args())
     names = arguments.pop("measures") or list(MEASURES)
     if unknown := [name for name in names if name not in MEASURES]:

@@ -20,7 +20,7 @@ MODULES = (
     "detfit.jobs.evaluate",
     "detfit.jobs.predict",
     "detfit.jobs.train",
-    "detfit.models.onnx_graph",
+    "detfit.models.onnx_check",
     "detfit.models.transformers.adapter",
     "s3fs",  # Lightning imports it in every fit, to see whether a folder is a bucket
     "torch.distributed.algorithms.ddp_comm_hooks",

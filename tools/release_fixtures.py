@@ -31,6 +31,7 @@ def record(folder: Path) -> None:
     run("train", *RECIPE, "run_dir=finished")
     run("train", *RECIPE, "run_dir=stopped", "stop_at_step=77", "save.mirror=mirror")
     run("export", "checkpoint=finished/checkpoints/last.ckpt", "output=model.safetensors")
+    run("export", "checkpoint=model.safetensors", "output=model.onnx")
     run("eval", "checkpoint=model.safetensors", "run_dir=eval")
     run("predict", "checkpoint=model.safetensors", "source=data/val", "run_dir=predict")
     for unneeded in ("eval/predictions.json", "*/report.html", "predict/pictures/*", "*/checkpoints/step-*"):

@@ -1,5 +1,5 @@
 # @package _global_
-checkpoint: null    # a run folder, a checkpoint or exported weights
+checkpoint: null    # a run folder, a checkpoint or an export
 split: val          # train, val or test
 annotations: null   # a COCO file, to score predictions without a model
 predictions: null   # COCO results

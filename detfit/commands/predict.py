@@ -31,6 +31,6 @@ COMMAND = Command(
     run,
     job="detfit.jobs.predict",
     config_keys=("run_dir",),
-    usual_keys=("trainer.devices",),
+    usual_keys=("trainer.devices", "data.classes", "model.max_detections"),
     has_ranks=True,
 )

@@ -21,7 +21,8 @@ SUFFIXES = frozenset(
 DEEP_SUFFIXES = (".png", ".pgm", *tiffs.SUFFIXES)  # these can have more bits or bands than a picture
 MAX_PIXELS = 500_000_000  # 2 GB once decoded
 _DRAFT_MARGIN = 2  # a reduced JPEG is rounded up to whole pixels; this keeps the shift under half a final pixel
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000")
+_HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 
 # Pillow has one limit for the whole process, which large scans and maps exceed.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
@@ -38,6 +39,12 @@ def read_size(path: Path, apply_exif: bool = True) -> Size:
             return raster.size
     with _opened(path) as image:
         return _size(image, turned=apply_exif and _exif_swaps_sides(image))
+
+
+def is_animated(path: Path) -> bool:
+    with suppress(UnreadableImageError), _opened(path) as image:
+        return getattr(image, "is_animated", False)
+    return False
 
 
 def has_orientation(path: Path) -> bool:
@@ -147,10 +154,19 @@ def _opens(path: Path) -> bool:
 def _opened(path: Path) -> Iterator[Image.Image]:
     with _reasons(), warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=_formats_for(path)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
+
+
+def _formats_for(path: Path) -> tuple[str, ...]:
+    if path.suffix.lower() not in _HEIF_SUFFIXES:
+        return _FORMATS
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+    return (*_FORMATS, "HEIF")
 
 
 @contextmanager
@@ -159,9 +175,11 @@ def _reasons() -> Iterator[None]:
         yield
     except Image.DecompressionBombError:
         raise UnreadableImageError(f"it has more than {MAX_PIXELS:,} pixels; cut it into parts") from None
+    except ModuleNotFoundError as error:  # HEIC's is an extra, and so are TIFF's beside an exported model
+        raise UnreadableImageError(f"its format needs: pip install {str(error.name).replace('_', '-')}") from None
     except Image.UnidentifiedImageError:
         raise UnreadableImageError("it is not an image in a known format") from None
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
         if is_short_of_memory(error):  # the file is sound, and must not be skipped
             raise MemoryError(first_line(error)) from error
         raise UnreadableImageError(getattr(error, "strerror", None) or first_line(error)) from error

@@ -69,6 +69,16 @@ class Scaling(NamedTuple):
             planes = [to_bytes(plane, low, high) for plane in planes]
         return Image.merge("RGB", [Image.fromarray(planes[min(band, len(planes) - 1)]) for band in range(3)])
 
+    def values_for(self, picture: np.ndarray) -> np.ndarray:
+        """The inverse of `picture`: (H, W, bands) stored values that give this one."""
+        bands = self.bands or (0, 1, 2)
+        values = np.zeros((*picture.shape[:2], max(2, *bands) + 1), np.uint8)
+        values[..., bands] = picture[..., : len(bands)]
+        if self.pixel_range is None:
+            return values
+        low, high = self.pixel_range
+        return (low + values * ((high - low) / 255)).astype(np.float32)
+
 
 AS_VIEWED = Scaling()
 

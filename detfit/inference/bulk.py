@@ -4,7 +4,7 @@ A chunk is the same images in the same batches on any rank count, and nothing is
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -23,12 +23,13 @@ from detfit.distributed.rank import RankContext
 from detfit.distributed.retry import RetryPolicy
 from detfit.errors import DetfitError, StoppedError
 from detfit.images.decoding import UnreadableImageError
-from detfit.inference.runner import Runner, surest
-from detfit.inference.sources import ImageFiles, Item, Source
+from detfit.inference.runner import runner_for
+from detfit.inference.sources import Item, Source
 from detfit.inference.stored import StoredModel
 from detfit.messages import progress_bar
 from detfit.models.precision import configure_kernels
 from detfit.runs.journal import Journal, Record
+from detfit.runtime.runner import Runner
 from detfit.storage import with_ending
 from detfit.tasks.task import task_of
 
@@ -65,11 +66,13 @@ def describe(model: StoredModel, source: Source, pictures: bool) -> dict[str, An
     config, weights, files = model.config, hashlib.sha256(), hashlib.sha256()
     for tensor in model.weights.values():
         weights.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    if model.graph:
+        weights.update(model.graph.read_bytes())
     for file in source.files:
         path = source.root / file
         files.update(ascii((file, path.exists() and path.stat().st_size)).encode())
     recipe = {key: value for key, value in flatten(config.plain()).items() if config.kind_of(key) is Kind.RECIPE}
-    own = {"threshold": model.threshold, "pictures": pictures}
+    own = {"threshold": model.thresholds.common, "class thresholds": model.card.class_thresholds, "pictures": pictures}
     return {"checkpoint": weights.hexdigest(), "source": files.hexdigest()} | own | recipe
 
 
@@ -96,16 +99,6 @@ def predict_share(job: PredictJob, context: RankContext) -> None:
         )
 
 
-def uncertainty(scores: Iterable[float], threshold: float) -> float:
-    """How near an image's most doubtful detection is to the threshold: 1 on it, and 0 at a half of it or at 1."""
-    least = _LEAST_DOUBTFUL * threshold
-    nearness = [
-        (score - least) / (threshold - least) if score < threshold else (1 - score) / (1 - threshold or 1)
-        for score in scores
-    ]
-    return round(max([0.0, *nearness]), 4)
-
-
 def _runner(model: StoredModel, context: RankContext) -> Runner:
     """On a CPU, threads that share a pass change its rounding. So each thread gets a pass of its own."""
     threads, on_cpu = torch.get_num_threads(), context.device.type == "cpu"
@@ -113,8 +106,8 @@ def _runner(model: StoredModel, context: RankContext) -> Runner:
     configure_kernels(model.config.exact)
     with context.activity.during("set-up", long_call=True):
         if on_cpu:
-            return Runner(model, context.device, batch_size=1, threads=min(threads, _CHUNK_IMAGES))
-        return Runner(model, context.device, model.config.pass_size)
+            return runner_for(model, context.device, batch_size=1, threads=min(threads, _CHUNK_IMAGES))
+        return runner_for(model, context.device, model.config.pass_size, threads=1)
 
 
 def _own_chunks(job: PredictJob, context: RankContext) -> Iterator[_Chunk]:
@@ -141,29 +134,33 @@ def _read(retries: RetryPolicy, item: Item) -> Image.Image | str:
 def _predict_chunk(
     job: PredictJob, runner: Runner, items: list[Item], images: list[Image.Image | str], each: Callable[..., Iterator]
 ) -> list[Record]:
-    """A record has the `image`'s entry, and either its `rows` and `uncertainty` or why it is `unreadable`."""
-    threshold = job.model.threshold
-    found = iter(runner.rows([image for image in images if not isinstance(image, str)], _LEAST_DOUBTFUL * threshold))
+    """A record has the `image`'s entry. Then it has why it is `unreadable` and how many images that has `lost`, or its
+    `rows`, its `uncertainty` and whether it is `capped`.
+    """
+    task, card, thresholds = task_of(job.config), runner.card, runner.card.thresholds_for(None)
+    readable = [image for image in images if not isinstance(image, str)]
+    found = iter(runner.find(readable, thresholds.least, _LEAST_DOUBTFUL * thresholds.least))
     records: list[Record] = []
     for item, image in zip(items, images, strict=True):
         if isinstance(image, str):
-            records.append({"image": item.entry, "unreadable": image})
+            records.append({"image": item.entry, "unreadable": image, "lost": item.images})
             continue
-        rows = next(found)
+        rows, capped = next(found)
         records.append(
             {
                 "image": item.entry | {"width": image.width, "height": image.height},
-                "rows": surest(rows, threshold),
-                "uncertainty": uncertainty((row["score"] for row in rows), threshold),
+                "rows": thresholds.kept(rows)[: card.max_detections],
+                "uncertainty": round(task.uncertainty(rows, thresholds), 4),
+                "capped": capped,
             }
         )
-    if job.pictures and isinstance(job.source, ImageFiles):
+    if job.pictures:
         list(each(_save_picture, [job] * len(records), records, images))
     return records
 
 
 def _save_picture(job: PredictJob, record: Record, image: Image.Image | str) -> None:
-    if isinstance(image, str):
+    if isinstance(image, str) or "frame" in record["image"]:  # a video is drawn at the end
         return
     path = job.folder / PICTURES / record["image"]["file_name"]
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from detfit.config.data import Data
 from detfit.config.schema import Config
@@ -21,9 +22,10 @@ from detfit.errors import StoppedError, UserError
 from detfit.images.scaling import Scaling
 from detfit.inference.detect import detect
 from detfit.inference.results_file import Results, open_results
+from detfit.inference.runner import runner_for
 from detfit.inference.scored_images import Selection, select_images
 from detfit.inference.stored import StoredModel, open_model
-from detfit.inference.validation import Validation
+from detfit.inference.validation import RunnerValidation, Validation, ValidationResult
 from detfit.jobs.evaluation_files import PREDICTIONS, Baseline, outputs_of, write_evaluation
 from detfit.jobs.runner import Stages
 from detfit.messages import listing, logger, progress_bar
@@ -173,23 +175,42 @@ def _predict_and_score(job: EvalJob, context: RankContext) -> dict[str, Any]:
 
 def validate(stored: StoredModel, dataset: Dataset, split: str, context: RankContext) -> Evaluation | None:
     """All ranks predict, and rank 0 gets the evaluation."""
-    config, spec = stored.config, stored.spec
+    config = stored.config
     configure_kernels(config.exact)
-    with context.activity.during("set-up", long_call=True):
-        model = stored.build().to(context.device)
-    precision = resolve_precision(config, context.device.type == "cuda")
-    resize = resize_for(config, spec, model.pad_multiple)
     dataset = dataset.with_scaling(Scaling.of(config.data))  # a baseline has its own
-    images = dataset.splits[split]
-    check_shared_memory(images, resize, None, config.pass_size, config.data.workers, context.topology)
     # A threshold is chosen on validation images. One chosen on any others would flatter their F1.
-    threshold = None if split == "val" else stored.threshold
-    validation = Validation(dataset, split, spec.classes, resize, config, context, threshold=threshold)
+    threshold = None if split == "val" else stored.thresholds.common
+    needed = dataset.max_detections_in(config.tiles.size)  # this dataset may be more crowded than the run's
+    most = max(stored.spec.max_detections, needed, config.model.max_detections or 0)
+    run = _run_graph if stored.graph else _run_network
+    _, stop_signal, evaluation = run(stored, dataset, split, context, threshold, most)
+    if stop_signal:
+        raise StoppedError("Stopped by a signal. Nothing was written.", stop_signal)
+    return evaluation
+
+
+def _run_network(
+    stored: StoredModel, dataset: Dataset, split: str, context: RankContext, threshold: float | None, most: int
+) -> ValidationResult:
+    config = stored.config
+    with context.activity.during("set-up", long_call=True):
+        model = stored.build(most).to(context.device)
+    precision = resolve_precision(config, context.device.type == "cuda")
+    resize = resize_for(config, stored.spec, model.pad_multiple)
+    check_shared_memory(dataset.splits[split], resize, None, config.pass_size, config.data.workers, context.topology)
+    validation = Validation(dataset, split, stored.classes, resize, config, context, threshold=threshold)
     with progress_bar("eval", len(validation), "batch", shown=context.rank == 0) as bar:
         for item in validation:
             validation.add(item, detect(model, item, precision, context.device))
             bar.update()
-    _, stop_signal, evaluation = validation.finish()
-    if stop_signal:
-        raise StoppedError("Stopped by a signal. Nothing was written.", stop_signal)
-    return evaluation
+    return validation.finish()
+
+
+def _run_graph(
+    stored: StoredModel, dataset: Dataset, split: str, context: RankContext, threshold: float | None, most: int
+) -> ValidationResult:
+    with context.activity.during("set-up", long_call=True):
+        runner = runner_for(stored, context.device, batch_size=1, threads=torch.get_num_threads())
+    validation = RunnerValidation(dataset, split, stored.classes, stored.config, context, threshold)
+    validation.run(runner, most)
+    return validation.finish()

@@ -221,6 +221,7 @@ def _network(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
     if isinstance(settings, TransformersModel):
         adapter = _transformers("adapter").TransformersDetector
         return adapter(settings, spec.network, classes, most, spec.objects_per_image)
+    most = settings.max_detections or most
     offered = {"classes": classes, "num_classes": len(classes), "max_detections": most, "masks": settings.masks}
     model = instantiate(settings, backbone=backbone, **offered, **({} if pretrained else {"pretrained": False}))
     _refuse_data_parallel(model)

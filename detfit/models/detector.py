@@ -11,6 +11,7 @@ from detfit.structures.batches import Batch, Instances, on_device
 from detfit.structures.geometry import PAD_MULTIPLE
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+PROPOSALS_PER_OBJECT = 8  # with fewer, the anchors of the clearest objects crowd out the others
 
 
 class ClassRows(NamedTuple):
@@ -25,6 +26,14 @@ class ClassRows(NamedTuple):
     anchors: int = 1
 
 
+class Limits(NamedTuple):
+    """On the detections of an exported graph."""
+
+    least_score: Tensor
+    most: int  # of an image; symbolic unless `fixed_shapes`
+    fixed_shapes: bool
+
+
 class Detector(nn.Module, ABC):
     """A detection or instance-segmentation model. It owns its pixel normalisation, label offsets and box format.
 
@@ -35,6 +44,7 @@ class Detector(nn.Module, ABC):
     pad_multiple: int = PAD_MULTIPLE
     live_batch_norm: bool = False  # set from `batch_norm=live`
     ignores_unlabelled: bool = False  # whether `losses` heeds `batch.unlabelled`
+    traceable: bool = False  # whether it has `predict_traced`
 
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -46,6 +56,17 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def predict(self, batch: Batch) -> list[Instances]:
         """Each image's detections, with scores, in pixels of the resized image."""
+
+    def predict_traced(self, images: Tensor, sizes: Tensor, limits: Limits) -> Instances:
+        """`predict` for `torch.export`, on (B, 3, H, W) padded images with their (B, 2) sizes.
+
+        Every tensor of the result is (B, K, ...), the surest first. Padding has a score of 0. A mask spans its box.
+        """
+        raise NotImplementedError
+
+    def capacity(self, max_detections: int) -> int:
+        """Built for that many detections, from how many objects in an image on its caps may lose some."""
+        return max_detections
 
     def class_rows(self) -> dict[str, ClassRows]:
         """The entries of the state dict whose rows are classes, so that known classes can be carried over."""
@@ -102,13 +123,14 @@ class PixelNorm(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(list(mean)).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(list(std)).view(3, 1, 1), persistent=False)
 
-    def forward(self, images: Tensor, sizes: Sequence[tuple[int, int]] = ()) -> Tensor:
+    def forward(self, images: Tensor, sizes: Sequence[tuple[int, int]] | Tensor = ()) -> Tensor:
         pixels = (images - self.mean) / self.std
-        return pixels.mul_(unpadded(images, sizes)[:, None]) if sizes else pixels
+        return pixels.mul_(unpadded(images, sizes)[:, None]) if isinstance(sizes, Tensor) or sizes else pixels
 
 
-def unpadded(images: Tensor, sizes: Sequence[tuple[int, int]]) -> Tensor:
+def unpadded(images: Tensor, sizes: Sequence[tuple[int, int]] | Tensor) -> Tensor:
     """(B, H, W) bool: which pixels are no padding."""
-    heights, widths = on_device(sizes, images.device)[:, :, None, None].unbind(dim=1)
+    sides = sizes if isinstance(sizes, Tensor) else on_device(sizes, images.device)
+    heights, widths = sides[:, :, None, None].unbind(dim=1)
     rows, columns = (torch.arange(side, device=images.device) for side in images.shape[2:])
     return (rows[:, None] < heights) & (columns < widths)

@@ -16,13 +16,15 @@ from detfit.config.schema import TorchvisionModel
 from detfit.config.targets import trying
 from detfit.errors import UserError
 from detfit.messages import listing
-from detfit.models.detector import ClassRows, Detector, PixelNorm, as_float32, float32
+from detfit.models.detector import PROPOSALS_PER_OBJECT, ClassRows, Detector, PixelNorm, as_float32, float32
 from detfit.models.pretrained import read_tensor_file, state_dict_in
 from detfit.models.rcnn.coco_weights import download
 from detfit.structures.batches import Batch, Instances
 
 _LAYERS = ("backbone", "head", "rpn.head", "roi_heads.box_head", "roi_heads.mask_head")  # these run under autocast
 _DENSE_CLASS_LAYER = "head.classification_head.cls_logits"
+_CANDIDATE_CAPS = {"rpn_pre_nms_top_n_test", "rpn_post_nms_top_n_test", "topk_candidates"}
+_USUAL_DETECTIONS = 100
 _CLASS_ROWS = {
     "roi_heads.box_predictor.cls_score": ClassRows(before=1),
     "roi_heads.box_predictor.bbox_pred": ClassRows(before=4, each=4),
@@ -39,6 +41,12 @@ class TorchvisionDetector(Detector):
         self.model.transform = _PassThrough()
         heads = getattr(self.model, "roi_heads", self.model)
         heads.score_thresh, heads.detections_per_img = config.score_threshold, max_detections
+        self._has_own_caps = not _CANDIDATE_CAPS.isdisjoint(config.arguments)
+        if heads is self.model:
+            heads.topk_candidates = self._candidates(heads.topk_candidates, max_detections)
+        else:
+            for caps in (self.model.rpn._pre_nms_top_n, self.model.rpn._post_nms_top_n):  # they have no public name
+                caps["testing"] = self._candidates(caps["testing"], max_detections)
         if config.masks and getattr(heads, "mask_head", None) is None:
             raise UserError(f"{config.name} predicts no masks. Set model.masks=false, or choose a maskrcnn.")
         if not config.masks and heads is not self.model:
@@ -67,6 +75,11 @@ class TorchvisionDetector(Detector):
             results.append(objects[objects.labels >= 0])
         return results
 
+    def capacity(self, max_detections: int) -> int:
+        rpn = getattr(self.model, "rpn", None)
+        usual = self.model.topk_candidates if rpn is None else rpn._post_nms_top_n["testing"]
+        return min(max_detections, self._candidates(usual, max_detections) // PROPOSALS_PER_OBJECT)
+
     def parts(self) -> list[nn.Module]:
         ends = ("backbone.fpn", "head.conv", "roi_heads.box_head", "roi_heads.mask_head")
         return [self.backbone, *(module for name, module in self.model.named_modules() if name.endswith(ends))]
@@ -75,6 +88,11 @@ class TorchvisionDetector(Detector):
         dense = getattr(getattr(self.model, "head", None), "classification_head", None)  # RetinaNet's and FCOS's
         layers = _CLASS_ROWS | {_DENSE_CLASS_LAYER: ClassRows(before=1, anchors=getattr(dense, "num_anchors", 1))}
         return {f"model.{name}.{part}": rows for name, rows in layers.items() for part in ("weight", "bias")}
+
+    def _candidates(self, usual: int, max_detections: int) -> int:
+        """Crowded images need more proposals than detections. A cap in `model.arguments` stays."""
+        is_raised = max_detections > _USUAL_DETECTIONS and not self._has_own_caps
+        return max(usual, 2 * max_detections) if is_raised else usual
 
     def _forward(self, batch: Batch, targets: list[dict[str, Any]] | None = None) -> Any:
         pixels, device = self.pixel_norm(batch.images, batch.sizes), batch.images.device

@@ -21,7 +21,7 @@ _WEIGHTS_KEYS = ("model.weights", "backbone.weights")
 def weights_file(checkpoint: Checkpoint) -> bytes:
     """The validated weights as safetensors. The metadata has the recipe, and nothing of the training machine."""
     tensors = {name: t.clone(memory_format=torch.contiguous_format) for name, t in checkpoint.validated_weights.items()}
-    config = _recipe_only(checkpoint.config)
+    config = recipe_only(checkpoint.config)
     description = describe(
         checkpoint.run,
         config,
@@ -38,7 +38,7 @@ def weights_file(checkpoint: Checkpoint) -> bytes:
     return safetensors.torch.save(tensors, {"detfit": json.dumps(metadata)})
 
 
-def _recipe_only(stored: dict[str, Any]) -> dict[str, Any]:
+def recipe_only(stored: dict[str, Any]) -> dict[str, Any]:
     """Every other key gets its default, so a key that is added later cannot carry a path or a server out."""
     config, defaults = check(stored), flatten(compose([]).config.plain())
     values = {key: value for key, value in defaults.items() if config.kind_of(key) is not Kind.RECIPE}

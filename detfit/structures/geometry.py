@@ -38,9 +38,14 @@ class Resize:
             factor = min(size / min(original), factor * LONG_SIDE_CAP)
         return max(1, round(height * factor)), max(1, round(width * factor))
 
-    def of_view(self, sides: Size) -> Size:
-        """For inference: what fits a tile gets the tiles' scale, and anything larger is shown whole."""
-        return (self if max(sides) <= (self.tile or 0) else self.whole).resized(sides)
+    def of_view(self, sides: Size, canvas: Size | None = None) -> Size:
+        """For inference: what fits a tile gets the tiles' scale, and anything larger is shown whole.
+
+        It is shrunk further if it would not fit the `canvas` of a graph with fixed shapes.
+        """
+        height, width = (self if max(sides) <= (self.tile or 0) else self.whole).resized(sides)
+        factor = min(1, canvas[0] / height, canvas[1] / width) if canvas else 1
+        return max(1, round(height * factor)), max(1, round(width * factor))
 
     def batches(self, sizes: Sequence[Size], most: int) -> list[tuple[Size, list[int]]]:
         """For inference: positions in `sizes`, grouped so that a batch pads no image more than it would be alone."""

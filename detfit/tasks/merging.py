@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from importlib import import_module
-from typing import Protocol
+from typing import Any, Protocol
 
 from detfit.images.views import View
 from detfit.structures.detections import Detections
@@ -20,11 +20,16 @@ class Merger(Protocol):
         """In the image's own pixels, with its position and the model's labels for ids."""
 
 
+def predictions_of(task: str) -> Any:
+    """The module with its `Merger` and its `Prediction`. Unlike `Task`, it needs only NumPy and Pillow."""
+    return import_module(f"detfit.tasks.{task}.predictions")
+
+
 class RowCollector:
     """Takes the views of any number of images, and gives each image's rows once its views are all in."""
 
     def __init__(self, task: str, overlap: float) -> None:
-        self._new_merger, self._overlap = import_module(f"detfit.tasks.{task}.predictions").Merger, overlap
+        self._new_merger, self._overlap = predictions_of(task).Merger, overlap
         self._waiting: dict[int, tuple[Merger, int]] = {}
 
     def add(self, views: Iterable[tuple[View, Detections, Size]]) -> dict[int, list[Row]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from PIL import Image
 
@@ -18,9 +18,30 @@ from detfit.loading.own_datasets import read_own_dataset
 from detfit.planning.rules import Rule
 from detfit.report.drawing import Shape, shapes_of_rows
 from detfit.report.sections import Sections
+from detfit.structures.geometry import Size
 from detfit.structures.rows import Row
+from detfit.structures.thresholds import Thresholds
+from detfit.tasks.card import ModelCard
 from detfit.tasks.evaluation import Evaluation
 from detfit.tasks.own_metrics import MetricInputs
+
+PLACE_COLUMNS = ("file", "frame", "seconds")
+
+
+class PredictedImage(NamedTuple):
+    """An image or a frame of a video, with what `predict` has found in it."""
+
+    file: str  # relative to the source
+    frame: int | None
+    seconds: float | None
+    size: Size | None  # None if it cannot be read, as are its `rows`
+    rows: list[Row] | None  # with labels for category ids
+    note: str  # why it cannot be read, or why objects may be missing
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """For `PLACE_COLUMNS`."""
+        return self.file, self.frame, self.seconds
 
 
 @dataclass(frozen=True)
@@ -31,6 +52,8 @@ class Task(ABC):
 
     rules: ClassVar[Sequence[Rule]]  # that plan its recipe
     sizes: ClassVar[str] = "sizes.yaml"  # the file in configs/ with its budgets
+    has_thresholds: ClassVar[bool] = True  # without them, no prediction is dropped and no cap is raised
+    prediction_files: ClassVar[Sequence[str]] = ()  # what `write_predictions` writes
     evaluation_files: ClassVar[Sequence[str]] = ()  # what `Evaluation.write_files` writes
 
     def load_dataset(self, data: Data, with_validation: bool = True) -> Dataset:
@@ -69,6 +92,14 @@ class Task(ABC):
     @abstractmethod
     def metric_inputs(self, split: Split, rows: list[Row], images: list[int]) -> MetricInputs:
         """What a user's own metric gets."""
+
+    @abstractmethod
+    def uncertainty(self, rows: list[Row], thresholds: Thresholds) -> float:
+        """0..1: how much labelling this image would teach. `rows` go down to half the thresholds."""
+
+    @abstractmethod
+    def write_predictions(self, folder: Path, images: Iterable[PredictedImage], card: ModelCard) -> str:
+        """Returns what was found, in a few words. `images` can be read repeatedly."""
 
     @staticmethod
     @abstractmethod

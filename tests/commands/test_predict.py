@@ -1,9 +1,10 @@
+import csv
 import json
 import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import detfit
 from harness import checkpoint, run
@@ -29,8 +30,9 @@ def test_a_folder_gives_results_and_pictures_and_an_unreadable_image_is_named(tr
 
 
 def test_a_glob_gives_what_eval_gives(trained, shapes, tmp_path):
-    run("predict", f"checkpoint={trained}", f"source={shapes}/val/*_000[0-2].png", "threshold=0", "run_dir=out")
-    run("eval", f"checkpoint={trained}", "run_dir=scores")
+    source = f"source={shapes}/val/*_000[0-2].png"
+    run("predict", f"checkpoint={trained}", source, "threshold=0", "model.max_detections=20", "run_dir=out")
+    run("eval", f"checkpoint={trained}", "model.max_detections=20", "run_dir=scores")
     found, listed = results(tmp_path / "out")
     evaluated = [row for row in json.loads((tmp_path / "scores/predictions.json").read_text()) if row["image_id"] <= 16]
     assert len(listed["images"]) == 3
@@ -51,3 +53,20 @@ def test_python_takes_paths_pil_images_and_arrays(trained, shapes):
     for wrong in (np.zeros((3, 50, 50)), np.full((50, 50, 3), 200.0), "missing.jpg", [7]):
         with pytest.raises(detfit.UserError, match="Give"):
             model.predict(wrong)
+
+
+def test_a_model_that_saw_four_objects_at_most_counts_a_crowd(trained, tmp_path):
+    crowd = Image.new("RGB", (22 * 80, 15 * 80), (50, 50, 50))
+    for number in range(330):
+        ImageDraw.Draw(crowd).circle((40 + number % 22 * 80, 40 + number // 22 * 80), 28, (210, 100, 100))
+    crowd.save("crowd.png")
+    # At the scale of its training.
+    settings = ("source=crowd.png", "image_size=704", "threshold=0.25", "pictures=false")
+    assert "may have more" not in run("predict", f"checkpoint={trained}", *settings, "run_dir=out").output
+    (counts,), objects = (
+        list(csv.DictReader((tmp_path / "out" / name).read_text("utf-8-sig").splitlines()))
+        for name in ("counts.csv", "objects.csv")
+    )
+    centres = np.array([(row["centroid_x"], row["centroid_y"]) for row in objects if row["centroid_x"]], float)
+    cells = np.unique(centres[(np.abs(centres % 80 - 40) < 10).all(axis=1)] // 80, axis=0)
+    assert int(counts["total"]) == len(objects) >= len(cells) > 300

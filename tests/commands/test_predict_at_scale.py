@@ -3,7 +3,6 @@
 import csv
 import json
 import signal
-import struct
 import sys
 from fractions import Fraction
 from pathlib import Path
@@ -17,8 +16,9 @@ import detfit
 from detfit.datasets.coco_json import truth_rows
 from detfit.datasets.masks import polygon_rle
 from detfit.inference import video
-from detfit.inference.bulk import uncertainty
 from detfit.inference.sources import find_source
+from detfit.structures.thresholds import Thresholds
+from detfit.tasks.instances.task import InstanceTask
 from harness import Command, free_port, pods, run, srun, torchrun
 from tests.helpers import load, truncate, write_text
 
@@ -68,7 +68,7 @@ def alone(job, made_once):
 
 def test_three_ranks_write_the_files_of_one(job, alone):
     assert "photo_20.png, which cannot be read" in run(*job, "trainer.devices=3", "run_dir=out", threads=2).output
-    assert len(read(alone / "predictions.json")) > 20 and len(files(alone)) == 2 * (IMAGES - 1) + 4
+    assert len(read(alone / "predictions.json")) > 20 and len(files(alone)) == 2 * (IMAGES - 1) + 6
     assert files("out") == files(alone)
 
 
@@ -141,6 +141,11 @@ def test_the_least_sure_images_come_first(alone):
     assert len(rows) == IMAGES - 1 and values == sorted(values, reverse=True) and values[0] > values[-1]
     listed = read(alone / "prelabels/annotations/instances_train.json")["images"]
     assert [image["file_name"] for image in listed] == [row["file_name"] for row in rows]
+
+    def uncertainty(scores, threshold):
+        rows = [{"score": score, "category_id": 0} for score in scores]
+        return round(InstanceTask(masks=False).uncertainty(rows, Thresholds(threshold)), 4)
+
     by_scores = [uncertainty(scores, 0.6) for scores in ([], [1.0], [0.9], [0.45], [0.99, 0.6])]
     assert by_scores == [0, 0, 0.25, 0.5, 1] and (uncertainty([0.2], 0), uncertainty([1.0], 1)) == (0.8, 0)
 
@@ -151,11 +156,10 @@ def test_with_no_readable_image_the_folder_stays_free_for_another_try(tmp_path):
     assert list(Path("out").glob("[!.]*")) == []
 
 
-def test_a_pattern_leaves_out_the_pictures_of_the_job_itself(tmp_path, messages):
+def test_a_pattern_leaves_out_the_pictures_of_the_job_itself(tmp_path):
     for name in ("a.jpg", "b.mp4", "out/pictures/a.jpg"):
         write_text(tmp_path / name, "")
-    assert find_source(f"{tmp_path}/**/*", True, leave_out=tmp_path / "out/pictures").files == ["a.jpg"]
-    assert "Videos among images are left out" in messages[0]
+    assert find_source(f"{tmp_path}/**/*", True, leave_out=tmp_path / "out/pictures").files == ["a.jpg", "b.mp4"]
 
 
 def write_clip(path, pictures, ticks, codec="png", pixels="rgb24"):
@@ -195,15 +199,26 @@ def test_a_video_gives_the_rows_of_its_frames_and_an_annotated_copy_with_its_tim
     assert Path("out/prelabels/images/train/a clip_000017.jpg").exists()
 
 
-def test_a_phones_video_is_turned_upright(tmp_path):
-    stored = Image.open(ORIGINALS[0]).resize((64, 32))
-    write_clip(path := tmp_path / "a.mov", [stored], [0])
-    # The track header's matrix, set in the file because PyAV writes one only from 17.1 on.
-    level, clockwise = struct.pack(">5i", 1 << 16, 0, 0, 0, 1 << 16), struct.pack(">5i", 0, 1 << 16, 0, -1 << 16, 0)
-    start, box, track = path.read_bytes().partition(b"tkhd")
-    path.write_bytes(start + box + track.replace(level, clockwise, 1))
-    (frame,) = video.frames(path)
-    assert frame.read().tobytes() == stored.transpose(Image.Transpose.ROTATE_270).tobytes()
+def test_every_picture_and_video_of_a_phones_folder_is_predicted_or_named(tmp_path):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    picture = Image.open(ORIGINALS[0])
+    (folder := tmp_path / "phone").mkdir()
+    for name, kind in {"a.jpg": "JPEG", "b.HEIC": "HEIF", "c.jp2": "JPEG2000", "d": "PNG"}.items():
+        picture.save(folder / name, kind)
+    picture.save(folder / "e.gif", append_images=[picture.rotate(90)], duration=100)
+    write_clip(folder / "f.MOV", [picture] * 2, range(2))
+    for name in ("g.dng", "h.3gp", "i.xyz", "a.aae"):
+        write_text(folder / name, "not readable")
+    output = run(*PREDICT, "source=phone", "to=coco", "run_dir=out").output
+    assert "in 8 of 10 images" in output and all(name in output for name in ("g.dng", "h.3gp", "i.xyz"))
+    counts = [(row["file"], row["frame"], bool(row["total"]), bool(row["note"])) for row in table("out/counts.csv")]
+    assert counts == [
+        *((name, "", True, False) for name in ("a.jpg", "b.HEIC", "c.jp2", "d")),
+        ("g.dng", "", False, True),
+        *((name, frame, True, False) for name in ("e.gif", "f.MOV") for frame in "01"),
+        ("h.3gp", "0", False, True),
+    ]
+    assert len(files("out/pictures")) == 6 and len(load("out/prelabels").splits["train"]) == 8
 
 
 def test_a_damaged_frame_costs_only_itself(tmp_path):

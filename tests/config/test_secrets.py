@@ -143,7 +143,7 @@ def test_a_planted_secret_is_in_no_file_and_no_printed_line(tiny, shapes):
         run("train", "resume=out/run", "trust_code=true", "run_dir=out/branch", env=env),
         run(*tiny, *settings, "--multirun", "seed=0,1", "run_dir=out/sweep", "save.mirror=null", "stop_at_step=1"),
         run("export", "checkpoint=out/run", "output=out/model.safetensors"),
-        run("export", "checkpoint=out/run", "output=out/model.onnx"),
+        run("export", "checkpoint=out/run", "output=out/model.onnx", "fixed=true"),
         run("eval", "checkpoint=out/run", "run_dir=out/eval"),
         run("check", "data.root=${oc.env:PLANTED}", "run_dir=out/check"),
         run("eval", f"checkpoint=nope://127.0.0.1/a.ckpt?sig={SECRET}", expect=2),

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import imagecodecs
 import numpy as np
-import onnxruntime
 import pytest
 import tifffile
 import torch
@@ -20,7 +19,7 @@ from detfit.images.blocks import read_window
 from detfit.images.decoding import UnreadableImageError, decode, read_size
 from detfit.images.scaling import AS_VIEWED, Raster, Scaling
 from detfit.loading.samples import SampleReader
-from detfit.models.onnx_graph import _Scaling
+from detfit.models.onnx_graph import as_picture
 from detfit.runs.checkpoints import read_checkpoint
 from harness import TINY, checkpoint, run
 from tests.helpers import load, tiny_config, truncate, write_text
@@ -203,8 +202,9 @@ def test_an_older_checkpoint_keeps_its_scaling(tmp_path):
 def test_the_onnx_graph_scales_as_the_decoder_does(bands, count):
     values, scaling = np.random.default_rng(0).normal(size=(6, 8, count)), Scaling(bands, (-1, 2))
     values[0, 0] = np.nan
-    found = _Scaling(*scaling)(torch.from_numpy(values))
-    np.testing.assert_array_equal(found, scaling.picture(Raster.of_array(values)))
+    picture = np.asarray(scaling.picture(Raster.of_array(values)))
+    np.testing.assert_array_equal(as_picture(torch.from_numpy(values), scaling), picture)
+    np.testing.assert_array_equal(as_picture(torch.from_numpy(scaling.values_for(picture)), scaling), picture)
 
 
 def test_the_scaling_is_stored_and_used_by_every_command(tmp_path):
@@ -247,9 +247,3 @@ def test_the_scaling_is_stored_and_used_by_every_command(tmp_path):
     scores = [row["score"] for row in json.loads(Path("out/predictions.json").read_text())]
     assert scores == pytest.approx(plain.scores, abs=1e-4)
     assert Path("out/prelabels/images/train/val_0000.tif").read_bytes() == Path(file).read_bytes()
-
-    run("export", "checkpoint=deep.ckpt", "output=model.onnx")
-    session = onnxruntime.InferenceSession("model.onnx")
-    assert json.loads(session.get_modelmeta().custom_metadata_map["pixel_range"]) == [-500, 1540]
-    boxes, scores, *_ = session.run(None, {"image": deepened(picture).astype("f4")})
-    assert scores[0] == pytest.approx(plain.scores[0], abs=0.02) and np.abs(boxes[0] - plain.boxes[0]).max() < 1

@@ -1,4 +1,3 @@
-import json
 import tracemalloc
 
 import numpy as np
@@ -43,14 +42,14 @@ class Oracle:
         return found
 
 
-def found_in(outlines, masks, tiles=TILES):
+def found_in(outlines, masks, tiles=TILES, model=Oracle):
     image = Image.new("RGB", (700, 560))
     for number, outline in enumerate(outlines, 1):
         ImageDraw.Draw(image).polygon(outline, fill=(number, 255, 0))
     batches = InferenceBatches([(560, 700)], lambda _: image, Resize("longest", 200, tile=200), 4, tiles=tiles)
     collector, done = RowCollector("instances", tiles.overlap), {}
     for item in map(batches.__getitem__, range(len(batches))):
-        done |= collector.add(by_view(item, detect(Oracle(masks), item, "32-true", torch.device("cpu"))))
+        done |= collector.add(by_view(item, detect(model(masks), item, "32-true", torch.device("cpu"))))
     owners = np.asarray(image)[..., 0]
     truth = [coco_mask.encode(np.asfortranarray(owners == n, np.uint8)) for n in range(1, len(outlines) + 1)]
     if masks:
@@ -76,6 +75,27 @@ def test_a_slanting_crack_across_many_tiles_is_one_object(whole_image):
     tiles = TILES.model_copy(update={"whole_image": whole_image})
     overlaps = found_in([[(20, 30), (40, 20), (680, 530), (660, 540)], disc(600, 100, 20)], True, tiles)
     assert overlaps.shape == (2, 2) and overlaps.max(axis=0).min() > 0.97
+
+
+class Mistaken(Oracle):
+    """In a tile, it finds only the middle of what is cut, and takes some of that for another class."""
+
+    def predict(self, batch):
+        found = super().predict(batch)
+        for own, size in zip(found, batch.sizes, strict=True):
+            if size == (200, 200) and len(own):
+                own.boxes[:, 2] -= (own.boxes[:, 2] - own.boxes[:, 0]) / 4
+                own.labels.fill_(int(own.boxes[0, 1] > 0))
+                if self.masks:
+                    own.masks[:, :, int(own.boxes[0, 2]) :] = 0
+                    own.masks[:, 40:120] = 0
+        return found
+
+
+@pytest.mark.parametrize("masks", [True, False])
+def test_poor_pieces_neither_spoil_nor_double_a_large_object(masks):
+    overlaps = found_in([disc(350, 280, 230)], masks, model=Mistaken)
+    assert overlaps.shape == (1, 1) and overlaps[0, 0] > 0.95
 
 
 @pytest.mark.parametrize("size", [(200, 201), (90, 1000), (1234, 777)])
@@ -119,13 +139,8 @@ def test_no_mask_is_drawn_at_the_size_of_a_huge_image():
     assert shape.mask_corner == (15_000, 15_100) and peak < 2**20
 
 
-def test_a_tiled_run_is_the_same_on_any_rank_count_and_exports_its_tiling(exact, tmp_path):
-    import onnx
-
+def test_a_tiled_run_is_the_same_on_any_rank_count(exact, tmp_path):
     tiled = (*exact, "tiles.size=112", "tiles.whole_image=0.3", "epochs=1", "model.score_threshold=0.2")
     run(*tiled, "run_dir=one")
     run(*tiled, "run_dir=two", "trainer.devices=2", "data.workers=1")
     assert differences(tmp_path / "one", tmp_path / "two") == []
-    run("export", "checkpoint=one", "output=model.onnx")
-    about = {item.key: json.loads(item.value) for item in onnx.load("model.onnx").metadata_props}
-    assert about["tiles"] == {"size": 112, "overlap": 0.25, "whole_image": True}

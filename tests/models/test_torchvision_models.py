@@ -76,3 +76,13 @@ def test_live_batch_norm_learns_its_statistics_says_what_it_costs_and_resumes(ti
     counts = {int(v) for k, v in checkpoint(tmp_path / "run")["state_dict"].items() if "num_batches_tracked" in k}
     assert counts == {8} and "val/loss" in rows(tmp_path / "run")[-1]  # a validation adds none
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in tiny_model().modules())
+
+
+@pytest.mark.parametrize(
+    ("most", "arguments", "proposals"),
+    [(100, (), 150), (400, (), 800), (400, ("+model.arguments.rpn_post_nms_top_n_test=80",), 80)],
+)
+def test_the_proposals_follow_a_raised_cap_unless_they_are_given(most, arguments, proposals):
+    config = compose(["model=torchvision", f"model.name={SMALL[1]}", "model.pretrained=false", *arguments]).config
+    model = build_detector(config, ModelSpec(CLASSES, [0, 1, 2], most)).eval()
+    assert (model.model.rpn.post_nms_top_n(), model.capacity(most)) == (proposals, proposals // 8)

@@ -21,6 +21,7 @@ class Options:
     repeats: int
     stock: list[float] | None
     mirror: str | None
+    checkpoint: Path | None = None
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))

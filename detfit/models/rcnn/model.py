@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from detfit.config.schema import RcnnModel
 from detfit.models.backbones import Backbone, channels_last, feature_maps
-from detfit.models.detector import ClassRows, Detector, PixelNorm
+from detfit.models.detector import PROPOSALS_PER_OBJECT, ClassRows, Detector, Limits, PixelNorm
 from detfit.models.norms import group_norm
+from detfit.models.rcnn import traced
 from detfit.models.rcnn.geometry import LossTerm
 from detfit.models.rcnn.heads import RegionHeads, assign_regions, moved
 from detfit.models.rcnn.pooling import FeatureMaps
@@ -69,15 +69,16 @@ class Rcnn(Detector):
         images = zip(found, _by_image(masks, boxes), strict=True)
         return [replace(item, masks=own, mask_regions=item.boxes) for item, own in images]
 
-    def predict_traced(self, image: Tensor, size: Tensor) -> Instances:
-        """`predict` for the ONNX export: one unpadded (1, 3, h, w) image, with its size as a tensor."""
-        margins = [(self.pad_multiple - side % self.pad_multiple) % self.pad_multiple for side in image.shape[2:]]
-        features, (found,) = self._detect(F.pad(self.pixel_norm(image), (0, margins[1], 0, margins[0])), size[None])
-        if not self.config.masks:
-            return found
-        # One spare box, because onnxruntime cannot normalise an empty batch.
-        boxes, labels = torch.cat([found.boxes, torch.zeros(1, 4)]), torch.cat([found.labels, torch.tensor([0])])
-        return replace(found, masks=self.roi_heads.mask_logits(features, *_joined([boxes]), labels + 1).sigmoid()[:-1])
+    def predict_traced(self, images: Tensor, sizes: Tensor, limits: Limits) -> Instances:
+        pixels = self.pixel_norm(images, sizes)
+        maps = self.fpn(feature_maps(self.backbone, pixels))
+        count = torch.sym_max(self.test_proposals, 2 * limits.most)
+        proposals, real = traced.propose(self.rpn(pixels, maps), sizes.float(), count)
+        features = traced.StackedMaps(maps, self.fpn.strides)
+        return traced.detect(self.roi_heads, features, proposals, real, sizes.float(), limits)
+
+    def capacity(self, max_detections: int) -> int:
+        return min(max_detections, max(self.test_proposals, 2 * max_detections) // PROPOSALS_PER_OBJECT)
 
     def _detect(self, pixels: Tensor, sizes: Tensor) -> tuple[FeatureMaps, list[Instances]]:
         features, scores = self.features(pixels)

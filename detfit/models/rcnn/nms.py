@@ -23,8 +23,6 @@ def survivors(groups: Sequence[Tensor], threshold: float) -> Tensor:
     A box survives unless a better survivor overlaps it. Applied to all boxes at once, each round of that rule settles
     another link of every chain of overlaps (Cluster-NMS; Zheng et al., 2021), and real chains are short.
     """
-    if torch.jit.is_tracing():  # ONNX has an operator for it, and an export takes one image
-        return torch.cat([_survivors_of_one(boxes[0], threshold) for boxes in groups])[None]
     longest = max(boxes.shape[1] for boxes in groups)
     if longest > _MOST_BOXES:
         return torch.cat([torch.stack([_survivors_of_one(own, threshold) for own in boxes]) for boxes in groups], dim=1)

@@ -7,7 +7,6 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import roi_align
 
 from detfit.models.detector import float32
 from detfit.models.precision import takes_gpu_path
@@ -27,17 +26,7 @@ class FeatureMaps:
 
     def pool(self, images: Tensor, boxes: Tensor, side: int, samples: int, aligned: bool) -> Tensor:
         """(R, C, side, side) for (R, 4) boxes in their (R,) images, each from the level that suits its size."""
-        wanted, levels = areas(boxes).sqrt() * _STRIDE_PER_SIDE, torch.zeros_like(images)
-        for stride in self._strides[1:]:
-            levels = levels + (wanted >= stride - 1e-5).long()
-        if torch.jit.is_tracing():  # ONNX has an operator for it
-            regions = torch.cat([images[:, None].float(), boxes], dim=1)
-            rows = [torch.nonzero(levels == level)[:, 0] for level in range(len(self._strides))]
-            pooled = [
-                roi_align(maps, regions[chosen], side, 1 / stride, sampling_ratio=samples, aligned=aligned)
-                for maps, stride, chosen in zip(self._maps, self._strides, rows, strict=False)
-            ]
-            return torch.cat(pooled)[torch.cat(rows).argsort()]
+        levels = self.levels_for(boxes)
         places = self._levels[levels]
         places[:, 0] += images * self._pixels.shape[1]
         on_level = boxes / on_device(self._strides, self._device)[levels, None]
@@ -48,6 +37,13 @@ class FeatureMaps:
             regions = roi_align_rows(pixels.detach(), places, on_level, side, samples, aligned)
         sources = self._maps[: len(self._strides)]
         return TorchvisionBackward.apply(regions, images, boxes, levels, self._strides, samples, aligned, *sources)
+
+    def levels_for(self, boxes: Tensor) -> Tensor:
+        wanted = areas(boxes).sqrt() * _STRIDE_PER_SIDE
+        levels = torch.zeros_like(wanted, dtype=torch.long)
+        for stride in self._strides[1:]:
+            levels = levels + (wanted >= stride - 1e-5).long()
+        return levels
 
     def patches(self, images: Tensor, places: Tensor, radius: int) -> tuple[Tensor, Tensor]:
         """(R, C, side, side) pixels within `radius` of `places`, and (R, 1, side, side): which are inside their map."""

@@ -16,8 +16,8 @@ from detfit.models.rcnn.geometry import BoxCoder, LossTerm, clip, has_area, imag
 from detfit.models.rcnn.nms import survivors
 from detfit.models.rcnn.pooling import FeatureMaps
 
-_NMS_THRESHOLD = 0.7
-_CODER = BoxCoder(1.0, 1.0)
+NMS_THRESHOLD = 0.7
+PROPOSAL_CODER = BoxCoder(1.0, 1.0)
 
 
 class AnchorScores(NamedTuple):
@@ -56,12 +56,12 @@ class ProposalNetwork(nn.Module):
         level_anchors, level_boxes, start = [], [], 0
         for level_size in scores.level_sizes:
             anchors = start + best(scores.logits[:, start : start + level_size], count)
-            boxes = _CODER.decode(take(scores.deltas, anchors), scores.anchors[anchors])
+            boxes = PROPOSAL_CODER.decode(take(scores.deltas, anchors), scores.anchors[anchors])
             level_anchors.append(anchors)
             level_boxes.append(clip(boxes, sizes[:, None]))
             start = start + level_size
         boxes, anchors = torch.cat(level_boxes, dim=1), torch.cat(level_anchors, dim=1)
-        real = survivors(level_boxes, _NMS_THRESHOLD) & has_area(boxes, 1e-3)
+        real = survivors(level_boxes, NMS_THRESHOLD) & has_area(boxes, 1e-3)
         order = best(torch.where(real, scores.logits.gather(1, anchors), -math.inf), count)
         # Padding is pooled too, and no region can be pooled at NaN.
         return Proposals(take(boxes, order).nan_to_num(), anchors.gather(1, order), real.gather(1, order))
@@ -83,7 +83,7 @@ class ProposalNetwork(nn.Module):
         matches = match(truth, anchors[None], low=0.3, high=self.config.anchor_positive_iou, rescue=True)
         identities = torch.arange(len(anchors), device=anchors.device)
         chosen = sample(matches, identities, seeds, self.config.anchors_per_image, positive_share=0.5)
-        wanted = _CODER.encode(take(truth, chosen.truth), anchors[chosen.rows])
+        wanted = PROPOSAL_CODER.encode(take(truth, chosen.truth), anchors[chosen.rows])
         logits, deltas = self.score_chosen(features, image_numbers(chosen.rows), chosen.rows.flatten())
         objectness = F.binary_cross_entropy_with_logits(
             logits.view_as(chosen.rows), chosen.positive.float(), reduction="none"
@@ -102,6 +102,4 @@ def box_loss(deltas: Tensor, wanted: Tensor, positive: Tensor) -> Tensor:
 
 def best(scores: Tensor, count: int) -> Tensor:
     """The positions of each row's highest scores. Ties, which bf16 makes common, go to the first."""
-    if torch.jit.is_tracing():  # ONNX has no stable sort, but its ordinary one breaks ties the same way
-        return scores.argsort(dim=1, descending=True)[:, :count]
     return scores.argsort(dim=1, descending=True, stable=True)[:, :count]

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from torchvision.ops import box_convert
 
 from detfit.config.schema import TransformersModel
-from detfit.models.detector import ClassRows, Detector, PixelNorm, as_float32, float32, unpadded
+from detfit.models.detector import ClassRows, Detector, Limits, PixelNorm, as_float32, float32, unpadded
+from detfit.models.rcnn.geometry import clip, take
 from detfit.models.transformers.loading import new_network
 from detfit.models.transformers.loss import local_float32
 from detfit.structures.batches import Batch, Instances, on_device
@@ -84,10 +85,19 @@ class TransformersDetector(Detector):
         images = zip(outputs.logits, outputs.pred_boxes, self._frames(batch), masks, strict=True)
         return [self.decode(*image) for image in images]
 
-    def predict_traced(self, image: Tensor, size: Tensor) -> Instances:
-        """`predict` for DETR's ONNX export: one unpadded (1, 3, h, w) image, with its size as a tensor."""
-        outputs = self.network(pixel_values=self.pixel_norm(image))
-        return self.decode(outputs.logits[0], outputs.pred_boxes[0], torch.stack([size[1], size[0], size[1], size[0]]))
+    def predict_traced(self, images: Tensor, sizes: Tensor, limits: Limits) -> Instances:
+        """DETR's."""
+        outputs = self.network(pixel_values=self.pixel_norm(images, sizes), pixel_mask=unpadded(images, sizes).long())
+        scores, labels = outputs.logits.softmax(dim=2)[:, :, :-1].max(dim=2)
+        scores, queries = scores.topk(torch.sym_min(limits.most, scores.shape[1]))
+        sides = sizes.float()[:, None]
+        corners = box_convert(take(outputs.pred_boxes, queries), "cxcywh", "xyxy") * sides[..., [1, 0, 1, 0]]
+        scores = torch.where(scores > limits.least_score, scores, 0)
+        return Instances(clip(corners, sides), labels.gather(1, queries), scores=scores)
+
+    def capacity(self, max_detections: int) -> int:
+        """Each query has its own places and sizes, so objects are missed well before all queries are in use."""
+        return min(max_detections, self.network.config.num_queries // 2)
 
     def decode(self, logits: Tensor, boxes: Tensor, frame: Tensor, masks: Tensor | None = None) -> Instances:
         """One image's (Q, C) logits and (Q, 4) boxes. `frame` is the width, height, width, height that they span."""

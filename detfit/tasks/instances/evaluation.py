@@ -130,12 +130,13 @@ def score_split(
         return {kind: score(truth, predictions, kind, chosen, engine) for kind in kinds}
 
     scores, errors = scores_of(images), find_errors(truth.rows, predictions, images, threshold)
+    thresholds = {name: errors.class_thresholds.get(label) for label, name in enumerate(dataset.classes)}
     return InstanceEvaluation(
         dataset.classes,
         predictions,
         images,
         _flat(scores) | {"best_f1": errors.f1, "best_f1_threshold": errors.threshold},
-        {f"{kind}_ap": own.ap_by_class for kind, own in scores.items()},
+        {f"{kind}_ap": own.ap_by_class for kind, own in scores.items()} | {"best_f1_threshold": thresholds},
         {source: _flat(scores_of(own)) for source, own in images_by_source(split, images).items()},
         {f"{kind}_ap": f"{kind}_ap" for kind in kinds},
         truth,

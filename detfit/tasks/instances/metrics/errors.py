@@ -1,8 +1,8 @@
 """Where a model goes wrong, at one score threshold. Boxes match from an IoU of a half."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from detfit.structures.rows import Row, by_image
 from detfit.tasks.instances.metrics.overlaps import boxes_of, find_overlaps
 
 LEAST_IOU = 0.5
+_LEAST_OBJECTS = 30  # of a class, for a threshold of its own
 NOTHING = -1
 
 
@@ -21,6 +22,7 @@ class Errors:
     confusion: Counter[tuple[int, int]]  # (true label, predicted label); either can be NOTHING
     by_image: dict[int, tuple[int, int]]  # objects missed, and false alarms
     threshold_is_given: bool = False
+    class_thresholds: dict[int, float] = field(default_factory=dict)  # the best ones for these images, by label
 
     @property
     def f1(self) -> float:
@@ -53,7 +55,21 @@ def find_errors(
         taken = {hit for _, hit in pairs}
         missed = [n for n, row in enumerate(truths[image]) if n not in taken and not row["iscrowd"]]
         confusion.update((labels[n], NOTHING) for n in missed)
-    return Errors(threshold, precision, recall, confusion, mistakes, is_given)
+    counts = Counter(row["category_id"] for image in images for row in truths[image] if not row["iscrowd"])
+    own = {} if is_given else _class_thresholds(verdicts.values(), counts)
+    return Errors(threshold, precision, recall, confusion, mistakes, is_given, own)
+
+
+def _class_thresholds(verdicts: Iterable[list[tuple[Row, int | None]]], objects: Counter[int]) -> dict[int, float]:
+    """Each lies halfway to the next lower score, which gives the same F1 here and leaves room on other images."""
+    judged, thresholds = defaultdict(list), {}
+    for pairs in verdicts:
+        for row, hit in pairs:
+            judged[row["category_id"]].append((row["score"], hit is not None))
+    for label, count in sorted(objects.items()):
+        if count >= _LEAST_OBJECTS and (best := _best_threshold(judged[label], count)) is not None:
+            thresholds[label] = (best + max((score for score, _ in judged[label] if score < best), default=0)) / 2
+    return thresholds
 
 
 def _best_threshold(judged: list[tuple[float, bool]], objects: int) -> float | None:
