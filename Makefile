@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The newest that torch supports.
 NEWEST_PYTHON ?= python3.14
 MINUTES ?= 10
-EXTRAS := transformers,onnx,video,s3,gcs,mlflow,wandb
+EXTRAS := transformers,onnx,video,s3,gcs,optuna,mlflow,wandb
 BIN := .venv/bin
 
 .PHONY: demo test test-all test-fast test-lowest test-newest test-strategy lint gpu-report
@@ -47,9 +47,9 @@ test-newest:
 	.venv-newest/bin/pip uninstall --quiet --yes detfit
 	.venv-newest/bin/pip install --quiet -c constraints.txt "$$(ls .venv-newest/work/*.whl)[$(EXTRAS)]"
 	cp -r README.md pyproject.toml docs tests tools .venv-newest/work
-	cd .venv-newest/work && ../bin/python -m detfit train +experiment=coco_seg epochs=1
-	cd .venv-newest/work && ../bin/python -m pytest tests/test_docs.py::test_the_commands_run_as_typed \
-		tests/inference/test_video.py
+	cd .venv-newest/work && "$(CURDIR)/.venv-newest/bin/python" -m detfit train +experiment=coco_seg epochs=1
+	cd .venv-newest/work && "$(CURDIR)/.venv-newest/bin/python" -m pytest \
+		tests/test_docs.py::test_the_commands_run_as_typed tests/inference/test_video.py
 
 # The CUDA tests, doctor, a resume across devices and the benchmark, in one Markdown file under runs/.
 gpu-report: .venv/.compiled
