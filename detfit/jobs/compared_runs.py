@@ -32,7 +32,7 @@ class ComparedRun:
     settings: dict[str, Any]  # by dotted key, without secrets
     data: dict[str, Any]  # what it was trained on, as the report shows it
     recipe: Any  # equal for runs that differ only by seed or fold
-    seed: int
+    seed: int | None
     fold: int | None
     classes: list[str]  # those of the compared dataset that it knows
     unseen: np.ndarray  # for each of the compared images, whether it may be scored on it
@@ -58,6 +58,8 @@ def find_runs(given: Sequence[str]) -> dict[str, str]:
 
 def describe_run(name: str, location: str, model: StoredModel, classes: list[str], unseen: np.ndarray) -> ComparedRun:
     """`model.config` has the command's settings on top, so the run's own are read again."""
+    if model.graph:  # an ONNX file does not say how it was trained
+        return ComparedRun(name, location, {}, {}, location, None, None, classes, unseen)
     stored = read_settings(location)
     config, counts = check(stored.config), model.fingerprint["train"]
     settings = {

@@ -114,10 +114,10 @@ def _standing(headline: str, own: Measured, baseline: Measured | None, group: Gr
 
 
 def _differing(groups: list[list[dict[str, Any]]]) -> list[dict[str, list[Any]]]:
-    """For each group, its runs' distinct values of each key on which the groups do not agree."""
+    """For each group, its runs' distinct values of each key on which the groups do not agree. Some may have none."""
     keys = dict.fromkeys(key for group in groups for values in group for key in values)
-    distinct = [{key: _distinct([values.get(key) for values in group]) for key in keys} for group in groups]
-    differing = [key for key in keys if any(own[key] != distinct[0][key] for own in distinct)]
+    distinct = [{key: _distinct([values.get(key) for values in group if values]) for key in keys} for group in groups]
+    differing = [key for key in keys if len(_distinct([own[key] for own in distinct if own[key]])) > 1]
     return [{key: own[key] for key in differing} for own in distinct]
 
 
@@ -173,7 +173,7 @@ def _differences(group: dict[str, Any], first: dict[str, Any]) -> str:
 
     def changed(part: str) -> list[tuple[str, str]]:
         own = ((key, values) for key, values in group[part].items() if group is first or values != first[part][key])
-        return [(key, "|".join(map(str, values))) for key, values in own]
+        return [(key, "|".join(map(str, values))) for key, values in own if values]
 
     counts = [f"{values} {key}" for key, values in changed("data") if key.startswith("training")]
     if not counts and changed("data") and group is not first:

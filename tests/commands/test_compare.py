@@ -70,6 +70,16 @@ def test_folds_set_a_datasets_own_validation_split_aside_which_then_serves_to_co
     assert (content["split"], content["images"], content["groups"][1]["pooled"]) == ("val", 9, False)
 
 
+def test_a_released_run_its_exports_and_a_new_run_from_its_recipe(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "released/060ddda", tmp_path, dirs_exist_ok=True)
+    run("train", "recipe=finished", "data.root=data", "epochs=1", "run_dir=again")
+    content, _ = compared("runs=[finished,model.safetensors,model.onnx,again]", "data.root=data")
+    old, weights, graph, again = content["groups"]
+    assert weights["scores"]["bbox_ap"]["score"] == old["scores"]["bbox_ap"]["score"]
+    assert graph["scores"]["bbox_ap"]["score"] == pytest.approx(old["scores"]["bbox_ap"]["score"], abs=0.02)
+    assert (graph["settings"]["epochs"], again["settings"]["epochs"]) == ([], [1])
+
+
 def test_what_cannot_be_compared_is_refused(unbroken, trained, shapes, tmp_path):
     def refusal(*arguments):
         return run("compare", *arguments, expect=2).output

@@ -160,4 +160,4 @@ def test_a_baseline_can_be_a_signed_url(tmp_path, monkeypatch):
         finally:
             server.shutdown()
     assert metrics["baseline"]["bbox_ap"]["baseline"] == pytest.approx(1)
-    assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").iterdir())
+    assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").rglob("*.*"))
