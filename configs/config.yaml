@@ -6,7 +6,7 @@ defaults:
   - logger: tensorboard
   - model: mask_rcnn    # last, so that a model can choose the backbone and the optimiser that suit it
 
-task: instances         # what is learned; an experiment sets it
+task: instances         # what is learned; +experiment=semantic makes it a class for every pixel
 seed: 0                 # for the weights, the order of the images and their augmentation
 size: auto              # small, medium or large: what the keys that are auto aim at; auto: medium on GPUs, else small
 epochs: 24              # passes over the training images

@@ -1,4 +1,4 @@
-"""Fine-tune detection and instance-segmentation models, with the same result on any number of GPUs.
+"""Fine-tune detection and segmentation models, with the same result on any number of GPUs.
 
 What this module exports is the Python API. The names load on first use, which keeps the command line quick.
 """
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from detfit.models.backbones import Backbone, check_backbone
     from detfit.models.contract import check_detector
     from detfit.models.detector import Detector
+    from detfit.models.segmenter.model import Segmenter
     from detfit.runs.state import TrainResult
     from detfit.runtime.predictor import Predictor
     from detfit.structures.batches import Batch, Instances
@@ -29,6 +30,7 @@ _EXPORTS = {
     "models.backbones": ("Backbone", "check_backbone"),
     "models.contract": ("check_detector",),
     "models.detector": ("Detector",),
+    "models.segmenter.model": ("Segmenter",),
     "runs.state": ("TrainResult",),
     "runtime.predictor": ("Predictor",),
     "structures.batches": ("Batch", "Instances"),
@@ -36,8 +38,9 @@ _EXPORTS = {
 }
 
 __all__ = [
-    "Backbone", "Batch", "Detector", "DetfitError", "Instances", "Prediction", "Predictor", "StoppedError",
-    "TrainResult", "UserError", "check_backbone", "check_detector", "evaluate", "load", "log", "train",
+    "Backbone", "Batch", "Detector", "DetfitError", "Instances", "Prediction", "Predictor", "Segmenter",
+    "StoppedError", "TrainResult", "UserError", "check_backbone", "check_detector", "evaluate", "load", "log",
+    "train",
 ]  # fmt: skip
 
 

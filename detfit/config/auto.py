@@ -24,6 +24,7 @@ STAND_INS: dict[str, Any] = {
     "backbone.name": AUTO,
     "backbone.freeze": 0,
     "model.masks": True,
+    "model.channels": 1,
     "model.fpn_channels": 1,
     "model.anchor_scale": 1,
     "model.anchor_ratios": [1, 1, 1],

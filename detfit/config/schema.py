@@ -1,7 +1,7 @@
 """Every config key with its type and its kind. The defaults are in the YAML files."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -97,6 +97,8 @@ class CustomBackbone(Freezing, Target):
 
 
 class ImageRule(Section):
+    task: ClassVar[str | None] = "instances"  # that it serves; None for any
+
     masks: Recipe[bool]
     resize: Recipe[Literal["longest", "shortest", "stretch"] | None]
     default_size: Recipe[Side | None]
@@ -168,8 +170,29 @@ class TorchvisionModel(ImageRule):
         return True
 
 
+class SegmenterModel(ImageRule):
+    task = "semantic"
+
+    kind: Literal["segmenter"]
+    channels: Count
+
+
+class SmpModel(ImageRule):
+    task = "semantic"
+
+    kind: Literal["smp"]
+    name: str
+    encoder: str
+    encoder_weights: str | None
+    arguments: dict[str, Any]
+
+    @property
+    def brings_backbone(self) -> bool:
+        return True
+
+
 class CustomModel(ImageRule, Target):
-    pass
+    task = None
 
 
 def _as_targets(value: object) -> object:
@@ -330,6 +353,8 @@ Model = Annotated[
     Annotated[RcnnModel, Tag("rcnn")]
     | Annotated[TransformersModel, Tag("transformers")]
     | Annotated[TorchvisionModel, Tag("torchvision")]
+    | Annotated[SegmenterModel, Tag("segmenter")]
+    | Annotated[SmpModel, Tag("smp")]
     | Annotated[CustomModel, Tag("custom")],
     _BY_KIND,
 ]
@@ -347,7 +372,7 @@ Logger = Annotated[
 
 
 class Config(Section):
-    task: Recipe[Literal["instances"]]
+    task: Recipe[Literal["instances", "semantic"]]
     seed: Recipe[Annotated[int, Field(ge=0, lt=2**32)]]
     size: Recipe[Literal["small", "medium", "large"]]
     epochs: Recipe[Count]
@@ -405,6 +430,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
         model, hub_model = self.model, isinstance(self.model, TransformersModel)
+        if model.task not in (None, self.task):
+            raise ValueError(
+                f"This model is for task={model.task}, and the run has task={self.task}. Choose another model, or "
+                "another experiment"
+            )
         if model.brings_backbone and not isinstance(self.backbone, BuiltinBackbone):
             raise ValueError(OWN_BACKBONE)
         if not hub_model and None in (model.resize, model.default_size):

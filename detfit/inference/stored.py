@@ -18,6 +18,7 @@ from detfit.images.scaling import Scaling
 from detfit.messages import listing, logger
 from detfit.models.build import ModelSpec, build_detector, describe_network, pretrained_classes, rebuild_detector
 from detfit.models.detector import Detector
+from detfit.planning.networks import experiment_for
 from detfit.runs.checkpoints import BEST, LAST, CheckpointFolder, read_checkpoint
 from detfit.runs.identity import Identity
 from detfit.runs.migrations import migrate_config
@@ -60,12 +61,13 @@ class StoredModel:
             self.spec.classes,
             self.spec.category_ids,
             config.model.masks,
-            self.thresholds if task_of(config).has_thresholds else None,
+            self.thresholds if task_of(config).finds_objects else None,
             Tiles(tiles.size, tiles.overlap, tiles.whole_image > 0),
             config.data.exif == "apply",
             Scaling.of(config.data),
             config.model.max_detections,
             self.wanted,
+            self.spec.palette,
         )
 
     def build(self, max_detections: int | None = None) -> Detector:
@@ -140,18 +142,18 @@ def _open_checkpoint(request: Request, command: str, location: str) -> StoredMod
 
 
 def _open_onnx(request: Request, command: str, location: str) -> StoredModel:
-    """Its config is the default one, with what the file says about reading images and about its predictions."""
+    """Its config is its task's default one, with what the file says about reading images and about its predictions."""
     if fixed := [key for key in request.typed_keys if _FIXED_IN_A_GRAPH.fullmatch(key)]:
         raise UserError(f"An ONNX file has {listing(fixed)} built in. Give that to `detfit export`, with a checkpoint.")
     path = local_copy(location)
     engine = OnnxRuntime(path, threads=1)
-    runner, stored = OnnxRunner(engine), compose([]).config.plain()
+    runner = OnnxRunner(engine)
     card, training = runner.card, engine.about.get("training", {})
     if not training and command != "predict":
         logger.warning(
             f"{location} does not record its training images, so none is left out. Export it again for that."
         )
-    stored["task"] = card.task
+    stored = compose([f"+experiment={experiment_for(card.task)}"]).config.plain()
     stored["tiles"] |= {"size": card.tiles.size, "overlap": card.tiles.overlap}
     if not card.tiles.whole_image:
         stored["tiles"]["whole_image"] = 0
@@ -161,7 +163,7 @@ def _open_onnx(request: Request, command: str, location: str) -> StoredModel:
     config, same_data = _config_for(request, command, stored, [])
     return StoredModel(
         config,
-        ModelSpec(card.classes, card.category_ids, runner.caps[0].detections),
+        ModelSpec(card.classes, card.category_ids, runner.caps[0].detections, palette=card.palette),
         {},
         training.get("dataset", {}),
         same_data,

@@ -61,7 +61,7 @@ class _Part:
         self._unreadable: dict[int, str] = {}
 
     def _keep(self, position: int, rows: list[Row]) -> None:
-        if (most := self._config.model.max_detections) and task_of(self._config).has_thresholds:
+        if (most := self._config.model.max_detections) and task_of(self._config).finds_objects:
             rows = sorted(rows, key=lambda row: -row["score"])[:most]
         known = [row for row in rows if row["category_id"] in self._labels]
         self._rows[position] = [row | {"category_id": self._labels[row["category_id"]]} for row in known]

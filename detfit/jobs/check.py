@@ -62,7 +62,7 @@ def _check(request: Request, given_output: str | None, held: ExitStack) -> dict[
     splits = dataset.splits.items()
     tables: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, split in splits:
-        for key, values in {"splits": split.counts(), **task.statistics(split, dataset.classes)}.items():
+        for key, values in ({"splits": split.counts()} | task.statistics(split, dataset.classes)).items():
             tables[key][name] = values
     report = {
         "classes": list(dataset.classes),
@@ -73,7 +73,7 @@ def _check(request: Request, given_output: str | None, held: ExitStack) -> dict[
         "plan": plan and plan.values,
     }
     write_json(output, report)
-    print(_summary(tables, dataset, refusal is not None), printable(advice), sep="\n", flush=True)
+    print(_summary(tables, dataset, refusal is not None, task.finds_objects), printable(advice), sep="\n", flush=True)
     if refusal is not None:
         raise refusal
     config = plan.config if plan else config
@@ -133,7 +133,7 @@ def _is_samples(path: Path) -> bool:
     return False
 
 
-def _summary(tables: dict[str, Any], dataset: Dataset, refused: bool) -> str:
+def _summary(tables: dict[str, Any], dataset: Dataset, refused: bool, finds_objects: bool) -> str:
     names = list(dataset.splits)
 
     def section(title: str, by_split: dict[str, dict[str, int]]) -> list[list[object]]:
@@ -146,6 +146,7 @@ def _summary(tables: dict[str, Any], dataset: Dataset, refused: bool) -> str:
     if not notes and not refused:
         notes.append("No problems.")
     if "train" in names and "val" not in names:
-        notes.append("There is no validation split, so train holds one out (data.holdout).")
-    notes.append(f"Up to {dataset.max_detections} detections an image will be predicted and scored.")
+        notes.append("There is no validation split, so train holds one out (data.holdout, data.folds).")
+    if finds_objects:
+        notes.append(f"Up to {dataset.max_detections} detections an image are scored.")
     return "\n".join([table(rows), *map(printable, notes)])

@@ -16,6 +16,8 @@ from detfit.config.schema import (
     CustomModel,
     Freezing,
     RcnnModel,
+    SegmenterModel,
+    SmpModel,
     TimmBackbone,
     TorchvisionModel,
     TransformersModel,
@@ -36,6 +38,8 @@ from detfit.models.pretrained import (
 )
 from detfit.models.rcnn.coco_weights import COCO_CLASSES, download_coco_weights
 from detfit.models.rcnn.model import Rcnn
+from detfit.models.segmenter.light import LightSegmenter
+from detfit.models.segmenter.smp import SmpSegmenter
 from detfit.models.timm_backbones import timm_backbone
 from detfit.models.torchvision_models import TorchvisionDetector, torchvision_weights
 from detfit.structures.geometry import Resize
@@ -52,6 +56,7 @@ class ModelSpec:
     max_detections: int
     objects_per_image: float = 1.0
     network: dict[str, Any] | None = None  # from `describe_network`
+    palette: list[list[int]] | None = None  # RGB by label, if the training masks have one
 
 
 @dataclass(frozen=True)
@@ -212,7 +217,7 @@ def _construct(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
 
 def _network(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
     settings, classes, most = config.model, spec.classes, spec.max_detections
-    backbone = _backbone(config.backbone, pretrained) if takes_backbone(config) else None
+    backbone: Any = _backbone(config.backbone, pretrained) if takes_backbone(config) else None
     if isinstance(settings, RcnnModel):
         backbone = timm_backbone("resnet50", False, None) if backbone is None else backbone
         return Rcnn(backbone, len(classes), most, settings)
@@ -222,6 +227,10 @@ def _network(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
         adapter = _transformers("adapter").TransformersDetector
         return adapter(settings, spec.network, classes, most, spec.objects_per_image)
     most = settings.max_detections or most
+    if isinstance(settings, SegmenterModel):
+        return LightSegmenter(backbone, len(classes), settings.channels)
+    if isinstance(settings, SmpModel):
+        return SmpSegmenter(settings, len(classes), pretrained)
     offered = {"classes": classes, "num_classes": len(classes), "max_detections": most, "masks": settings.masks}
     model = instantiate(settings, backbone=backbone, **offered, **({} if pretrained else {"pretrained": False}))
     _refuse_data_parallel(model)

@@ -47,7 +47,6 @@ class Predictor:
                 name = given[number] if isinstance(given[number], str | Path) else f"Image {number}"
                 logging.getLogger("detfit").warning(f"{name} {CAPPED}. {CAPPED_REMEDY}")
             rows = thresholds.kept(found)[: card.max_detections]
-            predictions.append(
-                new_prediction(pictures[number], rows, card.classes, card.category_ids, card.masks, capped)
-            )
+            about = card.classes, card.category_ids, card.masks
+            predictions.append(new_prediction(pictures[number], rows, *about, capped, card.palette))
         return predictions

@@ -27,6 +27,7 @@ class Prediction:
     _category_ids: Sequence[int | str]
     _has_masks: bool
     capped: bool = False  # the image may have more objects than the model can find in one pass
+    _palette: Sequence[Sequence[int]] | None = None
 
     def __len__(self) -> int:
         return len(self._rows)

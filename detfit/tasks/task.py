@@ -52,7 +52,7 @@ class Task(ABC):
 
     rules: ClassVar[Sequence[Rule]]  # that plan its recipe
     sizes: ClassVar[str] = "sizes.yaml"  # the file in configs/ with its budgets
-    has_thresholds: ClassVar[bool] = True  # without them, no prediction is dropped and no cap is raised
+    finds_objects: ClassVar[bool] = True  # else there are no boxes to compare, no thresholds and no caps
     prediction_files: ClassVar[Sequence[str]] = ()  # what `write_predictions` writes
     evaluation_files: ClassVar[Sequence[str]] = ()  # what `Evaluation.write_files` writes
 
@@ -66,7 +66,7 @@ class Task(ABC):
 
     @abstractmethod
     def statistics(self, split: Split, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
-        """The tables of `check`, by their keys in its JSON."""
+        """The tables of `check`, by their keys in its JSON. One called `splits` replaces the count of objects."""
 
     @property
     @abstractmethod

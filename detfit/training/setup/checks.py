@@ -26,6 +26,13 @@ def check_settings(config: Config, typed_keys: list[str]) -> None:
     backbone, has_backbone = config.backbone, takes_backbone(config)
     if isinstance(config.model, RcnnModel) and config.model.weights and not config.model.coco:
         raise UserError("model.weights is for the COCO R-CNNs. Use init_from or backbone.weights.")
+    if task_of(config).finds_objects and "class_masks" in (
+        config.data.format,
+        *(own.format for own in config.data.sources),
+    ):
+        raise UserError(
+            "data.format=class_masks gives a class for each pixel, and no objects. Add +experiment=semantic."
+        )
     if config.augment.copy_paste and not config.model.masks:
         raise UserError("augment.copy_paste needs masks, and this model has none. Choose another augment.")
     if backbone.unfreeze_at is not None and backbone.freeze in ([], [0]):

@@ -70,8 +70,9 @@ def plan_run(request: Request, dataset: Dataset, on_gpu: bool, earlier: Checkpoi
     default = build.resize_for(config, ModelSpec([], [], 0, network=network))
     # With none of its classes, the earlier model is only a good start for another problem.
     goes_on = earlier is not None and bool(matching_classes(dataset.classes, earlier.spec.classes))
-    before = earlier.config if earlier and goes_on else None
-    plan = make_plan(config, request.auto_keys, task_of(config).rules, dataset, default, on_gpu, before, network)
+    before = earlier.config if earlier and goes_on and earlier.config["task"] == config.task else None
+    task = task_of(config)
+    plan = make_plan(config, request.auto_keys, task.rules, dataset, default, on_gpu, before, network, task.sizes)
     return Plan(plan.config.storing(config.interpolations), [*detector, *plan.choices], network)
 
 
@@ -86,7 +87,9 @@ def model_spec(config: Config, dataset: Dataset, network: dict[str, Any] | None)
             f"{listing(moved)}. Only eval's files follow the dataset. For its ids everywhere, add 'data.class_ids=[]'."
         )
     usual = float(dataset.splits["train"].objects_per_image().mean())
-    return ModelSpec(classes, ids, dataset.max_detections_in(config.tiles.size), usual, network)
+    colours = dataset.splits["train"].sources[0].palette
+    palette = [list(colours.get(own, (0, 0, 0))) for own in own_ids] if colours else None  # type: ignore[arg-type]
+    return ModelSpec(classes, ids, dataset.max_detections_in(config.tiles.size), usual, network, palette)
 
 
 def _describe(config: Config, earlier: Checkpoint | None) -> dict[str, Any] | None:
@@ -107,7 +110,7 @@ def _with_paired_classes(
         return config
     spec, model = ModelSpec(known, [], dataset.max_detections_in(config.tiles.size), network=network), None
     # Only boxes can be compared, and a user's own model may not run on a CPU.
-    if config.task == "instances" and not isinstance(config.model, CustomModel):
+    if task_of(config).finds_objects and not isinstance(config.model, CustomModel):
         model = build.untouched_detector(config, spec, weights)
     resize = build.resize_for(config, spec, model.pad_multiple if model else 1)
     choice = pair_classes(dataset, known, model, resize, trust_names)

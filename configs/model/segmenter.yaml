@@ -1,0 +1,11 @@
+# @package _global_
+# For +experiment=semantic: a light decoder on any backbone.
+defaults:
+  - _self_
+  - override /backbone: auto
+  - override /optim: auto
+
+model:
+  kind: segmenter
+  masks: true
+  channels: auto        # the decoder's width

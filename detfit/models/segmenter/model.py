@@ -1,0 +1,60 @@
+"""The interface of a semantic segmentation model."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from detfit.models.detector import Detector, Limits, PixelNorm, float32
+from detfit.models.segmenter.loss import image_losses
+from detfit.structures.batches import Batch, Instances
+from detfit.structures.geometry import Size
+
+
+class Segmenter(Detector):
+    """A semantic segmentation model. A subclass gives `logits`, and gets the loss and the predictions from here.
+
+    Args:
+        mean, std: The normalisation that `logits` expects, for RGB in 0..1.
+    """
+
+    ignores_unlabelled = True
+    traceable = True
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.pixel_norm = PixelNorm(mean, std)
+
+    @abstractmethod
+    def logits(self, pixels: Tensor) -> Tensor:
+        """From (B, 3, H, W) normalised images to (B, C, h, w), at any resolution."""
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        logits = self.logits(self.pixel_norm(batch.images, batch.sizes))
+        with float32(logits.device):
+            logits = F.interpolate(logits.float().contiguous(), batch.images.shape[2:], mode="bilinear")
+            if (unlabelled := batch.unlabelled_mask(logits.shape[1])) is not None:
+                logits = logits.masked_fill(unlabelled[:, :, None, None], torch.finfo(logits.dtype).min / 2)
+            images = zip(logits, batch.targets, batch.sizes, strict=True)
+            terms = [image_losses(own[:, :height, :width], truth) for own, truth, (height, width) in images]
+        cross_entropy, dice = map(torch.stack, zip(*terms, strict=True))
+        return {"cross_entropy": cross_entropy, "dice": dice}
+
+    def predict(self, batch: Batch) -> list[Instances]:
+        found = self._all_classes(batch.images, batch.sizes)
+        assert found.masks is not None and found.scores is not None
+        images = zip(found.boxes, found.labels, found.masks, found.scores, strict=True)
+        return [Instances(boxes, labels, masks, scores, boxes) for boxes, labels, masks, scores in images]
+
+    def predict_traced(self, images: Tensor, sizes: Tensor, limits: Limits) -> Instances:
+        return self._all_classes(images, sizes)
+
+    def _all_classes(self, images: Tensor, sizes: Sequence[Size] | Tensor) -> Instances:
+        """(B, C, ...). Every class is one instance, whose box and mask of probabilities span the padded image."""
+        probabilities = self.logits(self.pixel_norm(images, sizes)).float().softmax(dim=1)
+        ones = probabilities.new_ones(probabilities.shape[:2])
+        boxes = torch.stack([0 * ones, 0 * ones, images.shape[3] * ones, images.shape[2] * ones], dim=2)
+        labels = torch.arange(ones.shape[1], device=ones.device).expand_as(ones)
+        return Instances(boxes, labels, probabilities, ones)
