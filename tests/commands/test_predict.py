@@ -4,9 +4,15 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw
 
 import detfit
+from detfit.commands import request_for
+from detfit.config.objects import overrides_for
+from detfit.config.targets import GIVEN
+from detfit.inference.runner import TorchRunner
+from detfit.inference.stored import StoredModel, open_model
 from harness import checkpoint, run
 from tests.helpers import truncate
 
@@ -70,3 +76,13 @@ def test_a_model_that_saw_four_objects_at_most_counts_a_crowd(trained, tmp_path)
     centres = np.array([(row["centroid_x"], row["centroid_y"]) for row in objects if row["centroid_x"]], float)
     cells = np.unique(centres[(np.abs(centres % 80 - 40) < 10).all(axis=1)] // 80, axis=0)
     assert int(counts["total"]) == len(objects) >= len(cells) > 300
+
+
+def test_the_caps_rise_also_for_a_backbone_that_was_given_as_an_object(trained, monkeypatch):
+    stored = open_model(request_for("predict", []), "predict", str(trained))
+    seen, build = [], StoredModel.build
+    monkeypatch.setattr(StoredModel, "build", lambda *arguments: seen.append(dict(GIVEN)) or build(*arguments))
+    with overrides_for({"backbone": lambda: None}):
+        runner = TorchRunner(stored, torch.device("cpu"), 1)
+    runner.rows_to_score(Image.new("RGB", (64, 64)), 0, (64, 64), most=400)
+    assert seen[0] == seen[1] != {} and not GIVEN
