@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from detfit.datasets.formats.names import folded, path_parts
 from detfit.datasets.problems import Problems
 from detfit.datasets.writers.records import LabelledImage
-from detfit.images.decoding import UnreadableImageError, decode, has_orientation, read_size
+from detfit.images.decoding import SUFFIXES, UnreadableImageError, decode, has_orientation, read_size
 from detfit.images.scaling import Scaling
 from detfit.storage import with_ending
 
@@ -59,7 +59,7 @@ def _copy(image: LabelledImage, folder: Path, stem: str, apply_exif: bool, scali
     suffix = ".jpg" if suffix.lower() == ".jfif" else suffix
     if isinstance(pixels, Path):
         is_as_labelled = read_size(pixels) == image.size and (apply_exif or not has_orientation(pixels))
-        if is_as_labelled and suffix.lower() not in _RARE_SUFFIXES:
+        if is_as_labelled and suffix.lower() in SUFFIXES.difference(_RARE_SUFFIXES):
             return Path(shutil.copyfile(pixels, folder / f"{stem}{suffix}")).name
         pixels = decode(pixels, image.size, apply_exif, scaling=scaling).resize(image.size[::-1])
         changes.add(_RARE if is_as_labelled else _REDRAWN, image.file)
