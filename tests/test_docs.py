@@ -19,7 +19,7 @@ PAGES = sorted(str(page.relative_to(ROOT)) for page in [*ROOT.glob("*.md"), *ROO
 SOURCE_FOLDERS = (".", "detfit", "tools", "tests/guarantees")
 SHORTER_TRAINING = "epochs=2"
 PROMISED_FILES = {
-    "README.md": ("runs/first/checkpoints/best.ckpt", "runs/found/predictions.json"),
+    "README.md": ("runs/first/checkpoints/best.ckpt", "runs/found/predictions.json", "runs/pixels/report.html"),
     "docs/tutorial.md": (
         "runs/check/*_samples.jpg",
         "runs/first/report.html",
@@ -29,6 +29,8 @@ PROMISED_FILES = {
         "runs/found/predictions.json",
         "model.onnx",
         "model.safetensors",
+        "runs/masks/masks/**/*.png",
+        "runs/masks/areas.csv",
         "runs/scores/failures/index.html",
         "runs/compared/report.html",
     ),

@@ -12,7 +12,7 @@ from detfit.config.data import Data
 from detfit.config.schema import Config
 from detfit.datasets.coco_json import with_user_ids
 from detfit.datasets.dataset import Dataset
-from detfit.datasets.intake import announce, load_annotations
+from detfit.datasets.intake import announce
 from detfit.datasets.numbering import matching_classes
 from detfit.datasets.scaling_choice import require_fitting_scaling
 from detfit.distributed import collectives
@@ -103,7 +103,7 @@ def evaluate_results(config: Config, annotations: Path, predictions: str, baseli
             "Without the images, the baseline has to be a results file (.json). To compare with a checkpoint, give "
             "that as checkpoint=CKPT, and the results as baseline."
         )
-    dataset = _with_images(load_annotations(annotations, config.data), config.data)
+    dataset = _with_images(task_of(config).load_annotations(annotations, config.data), config.data)
     announce(dataset)
     dataset.require_objects("val", masks=False)
     everything = np.ones(len(dataset.splits["val"]), bool)
