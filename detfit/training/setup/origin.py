@@ -63,7 +63,7 @@ def going_on_from(earlier: Checkpoint, request: Request) -> tuple[Request, list[
     network = {key: shown[key] for key, value in networks.network_settings(values).items() if value != asked.get(key)}
     reading = {f"data.{key}": earlier.config["data"][key] for key in _READING_KEYS}
     reading = {key: value for key, value in reading.items() if value and key in request.auto_keys}
-    if "data.class_ids" in request.auto_keys:
+    if "data.class_ids" in request.auto_keys and task == request.config.task:  # a class mask's ids are pixel values
         values["data"]["class_ids"] = list(zip(earlier.spec.classes, earlier.spec.category_ids, strict=True))
     request = networks.with_settings(request, with_values(values, reading))
     choice = Choice(network | reading, "as in the run that init_from names, so that its weights fit")
