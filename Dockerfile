@@ -21,7 +21,7 @@ RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} -r con
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY detfit detfit
-RUN pip install --no-cache-dir -c constraints.txt ".[transformers,onnx,video,s3,gcs,optuna,mlflow,wandb]"
+RUN pip install --no-cache-dir -c constraints.txt ".[transformers,smp,onnx,heif,video,s3,gcs,optuna,mlflow,wandb]"
 
 USER 10001
 WORKDIR /home/detfit

@@ -4,7 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import annotations, counting, feeding, fingerprints, growth, latency, strategy, training, validation
+from benchmarks import (
+    annotations,
+    counting,
+    feeding,
+    fingerprints,
+    growth,
+    latency,
+    semantic,
+    strategy,
+    training,
+    validation,
+)
 from benchmarks.measuring import Options
 
 WITH_DATASET = (
@@ -25,7 +36,8 @@ GENERATED = (
     growth.growth,
     strategy.safe_ddp,
 )
-MEASURES = {measure.__name__: measure for measure in (*WITH_DATASET, *GENERATED)}
+WITH_CAMVID = (semantic.time_to_miou,)
+MEASURES = {measure.__name__: measure for measure in (*WITH_DATASET, *GENERATED, *WITH_CAMVID)}
 
 
 def main() -> None:
@@ -33,21 +45,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=f"measures:\n{listed}", formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measures", nargs="*", help="all of them by default")
+    parser.add_argument("measures", nargs="*", help="by default all but time_to_miou, which needs another dataset")
     parser.add_argument("--data", type=Path, help="holds train/, val/ and annotations/instances_{train,val}.json")
     parser.add_argument("--accelerator", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--devices", type=int, default=1, help="ranks, except where a measure sets its own")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
-        "--stock", type=float, nargs=2, metavar=("AP", "SECONDS"), help="for time_to_ap: an earlier stock run's result"
+        "--stock",
+        type=float,
+        nargs=2,
+        metavar=("SCORE", "SECONDS"),
+        help="for time_to_*: an earlier stock run's result",
     )
     parser.add_argument("--mirror", help="for mirroring: a URL to write under, in place of a temporary folder")
     parser.add_argument("--checkpoint", type=Path, help="for latency: a trained run")
     arguments = vars(parser.parse_args())
-    names = arguments.pop("measures") or list(MEASURES)
+    names = arguments.pop("measures") or [name for name in MEASURES if MEASURES[name] not in WITH_CAMVID]
     if unknown := [name for name in names if name not in MEASURES]:
         parser.error(f"{unknown[0]} is not a measure. Choose from {', '.join(MEASURES)}.")
-    if arguments["data"] is None and (needy := [name for name in names if MEASURES[name] in WITH_DATASET]):
+    if arguments["data"] is None and (needy := [name for name in names if MEASURES[name] not in GENERATED]):
         parser.error(f"{needy[0]} needs a dataset. Add --data DIR.")
     with tempfile.TemporaryDirectory() as folder:
         options = Options(scratch=Path(folder), **arguments)
