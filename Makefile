@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The newest that torch supports.
 NEWEST_PYTHON ?= python3.14
 MINUTES ?= 10
-EXTRAS := transformers,onnx,video,s3,gcs,optuna,mlflow,wandb
+EXTRAS := transformers,smp,onnx,heif,video,s3,gcs,optuna,mlflow,wandb
 BIN := .venv/bin
 
 .PHONY: demo test test-all test-fast test-lowest test-newest test-strategy lint gpu-report

@@ -55,7 +55,7 @@ def main() -> None:
         type=float,
         nargs=2,
         metavar=("SCORE", "SECONDS"),
-        help="for time_to_*: an earlier stock run's result",
+        help="for time_to_*: an earlier stock result",
     )
     parser.add_argument("--mirror", help="for mirroring: a URL to write under, in place of a temporary folder")
     parser.add_argument("--checkpoint", type=Path, help="for latency: a trained run")

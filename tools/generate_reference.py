@@ -28,7 +28,8 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference.md"
 # The options that define the keys of a plain `train`, and those that have keys of their own.
 USUAL_OPTIONS = ("model/mask_rcnn", "backbone/timm", "augment/none", "optim/adamw")
-OTHER_OPTIONS = ("model/detr", "model/torchvision", "logger/mlflow", "logger/wandb")
+SEMANTIC_OPTIONS = ("model/segmenter", "model/smp")
+OTHER_OPTIONS = ("model/detr", "model/torchvision", *SEMANTIC_OPTIONS, "logger/mlflow", "logger/wandb")
 
 
 def page() -> str:
@@ -92,11 +93,13 @@ def _keys() -> Iterator[str]:
 
     for option in OTHER_OPTIONS:
         override = option.replace("/", "=")
+        if option in SEMANTIC_OPTIONS:
+            override = f"+experiment=semantic {override}"
         yield f"### With `{override}`"
         own_keys = _option_keys(option, keys)
         keys = own_keys | keys
         quoted = {key: own._replace(default=f"`{own.default}`") for key, own in own_keys.items()}
-        yield _key_table(quoted, compose([override]).config)
+        yield _key_table(quoted, compose(override.split()).config)
 
 
 def _option_keys(option: str, known: dict[str, Description]) -> dict[str, Description]:

@@ -8,6 +8,8 @@ task: semantic
 epochs: auto
 batch_size: auto
 image_size: auto
+model:
+  masks: true
 tiles:
   whole_image: 0        # no class is too large for a tile
 data:

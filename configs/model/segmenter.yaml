@@ -7,5 +7,4 @@ defaults:
 
 model:
   kind: segmenter
-  masks: true
   channels: auto        # the decoder's width

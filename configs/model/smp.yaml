@@ -5,10 +5,10 @@ defaults:
   - override /backbone: builtin
   - override /optim: auto
 
-loss_group_size: 2      # some decoders have dropout
+# Some decoders have dropout.
+loss_group_size: 2
 model:
   kind: smp
-  masks: true
   name: Unet            # the architecture, such as FPN, DeepLabV3Plus or UPerNet
   encoder: tu-resnet18.a1_in1k   # one of that library's, or tu- and a timm name
   encoder_weights: imagenet      # null: random weights, and no download

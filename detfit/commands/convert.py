@@ -21,7 +21,7 @@ def run(request: Request) -> None:
         raise UserError("convert needs to=coco|yolo|labelme, and output=DIR, a new or empty folder.")
     from detfit.jobs import convert
 
-    convert.run(request.config.data, request.auto_keys, keys.to, Path(keys.output))
+    convert.run(request.config.data, request.auto_keys, keys.to, Path(keys.output), request.config.mask_format)
 
 
 COMMAND = Command(

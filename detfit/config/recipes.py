@@ -1,5 +1,6 @@
 """`recipe=RUN`: a run's stored settings take the place of config.yaml, and the command's go on top as always."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from importlib import resources
@@ -20,13 +21,18 @@ from detfit.config.targets import add_to_import_path, targets_in
 from detfit.errors import UserError
 
 _OF_THAT_RUN_ALONE = ("save.mirror",)
+# A run of format 1 has these guards off, which suits only its own data and start.
+_GUARDS = ("data.leaked_images", "data.group_by", "data.ignore_problems")
 # For a typed key, the stored values that followed from its old value, unless they were typed too.
 _DERIVED_FROM = {
     "compile": ("size_buckets",),
-    "init_from": ("init_classes", "data.class_ids", "val.at_start"),
-    "data.root": ("init_classes",),
-    "data.sources": ("init_classes",),
+    "init_from": ("init_classes", "data.class_ids", "val.at_start", "data.leaked_images"),
+    "data.root": ("init_classes", *_GUARDS),
+    "data.sources": ("init_classes", *_GUARDS),
+    "data.fold": ("data.group_by",),
+    "data.folds": ("data.group_by",),
 }
+_SPLIT_PATH = re.compile(r"data\.\w+\.(annotations|images)")
 _ALTERNATIVES = {"data.root": "data.sources", "data.sources": "data.root"}
 
 
@@ -49,6 +55,9 @@ def on_recipe(run: RunSettings, overrides: Sequence[str], config_dir: str | Path
 
     dropped = [*replaced, *_OF_THAT_RUN_ALONE, *(_ALTERNATIVES[key] for key in typed if key in _ALTERNATIVES)]
     dropped += [key for name in typed for key in _DERIVED_FROM.get(name, ()) if key not in run.typed_keys]
+    if "data.root" in typed:  # a full path leads into the other dataset
+        paths = {key: path for key, path in flatten(run.config).items() if _SPLIT_PATH.fullmatch(key)}
+        dropped += [key for key, path in paths.items() if path and Path(path).is_absolute()]
     if not trusted:
         dropped.append("config_dir")
     kept = _kept(run.config, dropped, typed)

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from detfit.config.data import Data
+from detfit.config.data import Data, MaskFormat
 from detfit.config.fields import (
     Count,
     Fraction,
@@ -193,6 +193,18 @@ class SmpModel(ImageRule):
 
 class CustomModel(ImageRule, Target):
     task = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_segmenter_keys(cls, values: Any) -> Any:
+        """`+model._target_=...` lands on top of the experiment's model, whose keys are not for the user's class."""
+        if isinstance(values, dict) and values.get("kind") == "segmenter":
+            return {
+                name: value
+                for name, value in values.items()
+                if name != "kind" and (name, value) != ("channels", "auto")
+            }
+        return values
 
 
 def _as_targets(value: object) -> object:
@@ -459,6 +471,11 @@ class Config(Section):
         copy = self.model_copy()
         copy._interpolations = interpolations
         return copy
+
+    @property
+    def mask_format(self) -> MaskFormat:
+        """How a picture of masks is read. It is here, and not in the task, because `convert` does without torch."""
+        return "masks" if self.task == "instances" else "class_masks"
 
     @property
     def pass_size(self) -> int:

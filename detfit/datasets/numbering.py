@@ -1,5 +1,6 @@
-"""Keeping the positions and ids that an earlier model gave its classes, which `data.class_ids` lists."""
+"""Matching classes by name, and keeping the positions and ids that `data.class_ids` gives them."""
 
+import re
 from collections.abc import Sequence
 from itertools import count
 
@@ -7,6 +8,17 @@ from detfit.datasets.formats.raw import same_id
 from detfit.datasets.index import UserId
 
 ClassIds = Sequence[tuple[str, UserId]]
+
+_BACKGROUND_NAME = re.compile(r"[\W_]*(back.?ground|bg)[\W_]*", re.IGNORECASE)
+
+
+def is_background(name: str) -> bool:
+    return _BACKGROUND_NAME.fullmatch(name) is not None
+
+
+def background_of(classes: Sequence[str]) -> int | None:
+    """Where every pixel has a class, the label that stands for all that has no class of its own."""
+    return next((label for label, name in enumerate(classes) if is_background(name)), None)
 
 
 def matching_classes(classes: Sequence[str], others: Sequence[str]) -> dict[int, int]:

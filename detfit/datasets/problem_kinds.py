@@ -274,6 +274,10 @@ CLASS_MASKS = {
     "ignored_value": _noted("values are void, and are neither trained on nor scored. data.ignore_index chooses them"),
     "unused_class_list": _noted("class lists do not fit the masks' values, and were not used"),
     "unlisted_background": _noted("class lists do not name 0 or black, which is taken for the class background"),
+    "first_class_is_0": _noted(
+        "class lists name no background, and count from a 0 that covers most pixels. If 0 is the background, make that "
+        "the list's first line"
+    ),
     "other_masks": _noted("further sets of masks were not read. data.train.annotations chooses their folder"),
     "several_masks": _refused(
         "further sets of masks are for the same images. Choose a folder with data.train.annotations, or move them away",

@@ -66,8 +66,10 @@ def write_results(job: PredictJob, folder: Path) -> Totals:
         splits = {"train": _with_progress(images, "pre-labels", len(order))}
         (folder / PRELABELS).mkdir()
         card, categories = model.card, Categories(model.classes, model.spec.category_ids)
+        # Simplifying drops a mask's small parts, which in a class's mask are whole things.
+        simplify = task_of(model.config).finds_objects
         write_dataset(
-            folder / PRELABELS, job.prelabels, splits, categories, card.apply_exif, card.scaling, simplify=True
+            folder / PRELABELS, job.prelabels, splits, categories, card.apply_exif, card.scaling, simplify=simplify
         )
     return Totals(found, len(order), len(order) + _name_problems(job))
 

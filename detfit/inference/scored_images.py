@@ -59,7 +59,7 @@ def unseen_images(model: StoredModel, dataset: Dataset, name: str) -> np.ndarray
     if model.trained_on is None:
         return ~_presumably_trained(model, dataset, name, "run")
     trained = was_trained_on(dataset.splits[name], model.trained_on)
-    if name == "train" and not model.config.data.fold_count:  # folds have kept their own groups whole
+    if name == "train":
         trained = _same_groups(model, dataset.splits[name], dataset.classes, trained)
     return ~trained
 
@@ -119,9 +119,10 @@ def _trained_images(model: StoredModel, dataset: Dataset, name: str, role: str) 
 def _same_groups(model: StoredModel, split: Split, classes: Sequence[str], trained: np.ndarray) -> np.ndarray:
     """In an undivided set, a new frame of a clip that was trained on is no fairer a test than the old ones."""
     related, data = trained.copy(), model.config.data
+    share = 1 / data.fold_count if data.fold_count else data.holdout
     for number in np.unique(split.images.sources[trained]).tolist():
         own = split.images.sources == number
-        if groups := find_groups(split.keep_images(own), classes, data.holdout, data.group_by):
+        if groups := find_groups(split.keep_images(own), classes, share, data.group_by, data.fold_count):
             related[own] = np.isin(groups.numbers, groups.numbers[trained[own]])
     # The run may have had to divide these groups.
     return related if split.objects_per_image()[~related].any() else trained

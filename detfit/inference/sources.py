@@ -26,7 +26,7 @@ _IMAGE_SUFFIXES = decoding.SUFFIXES | {
     ".jxl", ".jxr", ".tga", ".pcx", ".psd", ".svg", ".exr", ".hdr", ".dcm", ".fits", ".czi", ".nd2", ".svs", ".ndpi",
     ".dng", ".raw", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".orf", ".raf", ".rw2", ".pef", ".srw",
 }  # fmt: skip
-_ANIMATION_SUFFIXES = (".gif", ".apng", ".webp")
+_ANIMATION_SUFFIXES = (".gif", ".apng")  # FFmpeg cannot decode an animated WebP
 _TEXT_SUFFIXES = frozenset({".txt", ".json", ".jsonl", ".xml", ".csv", ".tsv", ".yaml", ".yml", ".md", ".xmp", ".aae"})
 
 

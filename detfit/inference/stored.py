@@ -65,7 +65,7 @@ class StoredModel:
             Tiles(tiles.size, tiles.overlap, tiles.whole_image > 0),
             config.data.exif == "apply",
             Scaling.of(config.data),
-            config.model.max_detections,
+            config.model.max_detections if task_of(config).finds_objects else None,
             self.wanted,
             self.spec.palette,
         )

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 
 from detfit.config.schema import Config
 from detfit.datasets.dataset import Dataset
-from detfit.datasets.numbering import matching_classes
 from detfit.datasets.sources import refuse_too_many_unreadable
 from detfit.distributed import collectives, workers
 from detfit.distributed.activity import Activity
@@ -56,7 +55,7 @@ class _Part:
         self._reader = StrictReader(
             dataset.splits[name], dataset.apply_exif, config.model.masks, tiled=bool(config.tiles.size)
         )
-        self._labels = {own: label for label, own in matching_classes(dataset.classes, model_classes).items()}
+        self._labels = task_of(config).dataset_labels(dataset.classes, model_classes)
         self._rows: dict[int, list[Row]] = {}
         self._unreadable: dict[int, str] = {}
 

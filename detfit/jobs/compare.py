@@ -54,12 +54,15 @@ class Comparison(Stages[CompareJob, dict[str, Any]]):
         last = open_model(self.request, "compare", locations[last_name])
         dataset, splits = images_to_compare(last, self.split)
         announce(dataset)
+        tried = []
         for split in splits:
             runs = [self._describe(name, place, last.config, dataset, split) for name, place in locations.items()]
             scored = _scorable(group_runs(runs))
-            if dataset.splits[split].objects_per_image()[scored].any():
+            tried.append((np.count_nonzero(dataset.splits[split].objects_per_image()[scored]), split, runs, scored))
+            if scored.all():
                 break
-        else:
+        labelled, split, runs, scored = max(tried, key=lambda choice: choice[0])
+        if not labelled:
             raise UserError(
                 f"Of the {len(scored)} images that {last_name} is scored on, the other runs were trained on every "
                 "labelled one, so a comparison would mean nothing. Give other images with data.root=DIR or split=test."

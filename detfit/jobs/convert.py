@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detfit.config.data import Data
+from detfit.config.data import Data, MaskFormat
 from detfit.datasets.coco_json import truth_rows
 from detfit.datasets.index import Split
 from detfit.datasets.intake import announce, load_dataset
@@ -16,9 +16,9 @@ from detfit.messages import logger, progress_bar
 from detfit.runs.outputs import empty_folder, require_empty, staged
 
 
-def run(data: Data, auto_keys: Collection[str], to: str, output: Path) -> None:
+def run(data: Data, auto_keys: Collection[str], to: str, output: Path, mask_format: MaskFormat) -> None:
     require_empty(output)
-    dataset = load_dataset(data, with_validation=False)
+    dataset = load_dataset(data, with_validation=False, mask_format=mask_format)
     dataset = settle_scaling(dataset, auto_keys)  # for the images that have to be saved anew
     announce(dataset)
     splits = {name: _labelled_images(split, name) for name, split in dataset.splits.items()}

@@ -69,6 +69,8 @@ class ModelEvaluation(Stages[EvalJob, dict[str, Any]]):
         path, other = self.baseline, None
         if path and not _is_results(path):
             other = open_model(self.request, "eval", path)
+            if other.config.task != model.config.task:
+                raise UserError(f"The baseline is of the task {other.config.task}. Give one of {model.config.task}.")
         selection = select_images(model, other, self.split)
         dataset, split = selection.narrowed(), selection.split
         announce(dataset)
@@ -78,15 +80,15 @@ class ModelEvaluation(Stages[EvalJob, dict[str, Any]]):
                 f"The model knows {listing(model.spec.classes)}, and the dataset has {listing(dataset.classes)}. "
                 "Classes are matched by name; point data.root at a dataset that shares some."
             )
-        if unknown := [name for name in dataset.classes if name not in known]:
-            logger.warning(f"The model does not know the classes {listing(unknown)}, so they are not scored.")
-            dataset = dataset.keep_classes(known)
+        dataset = task_of(model.config).for_model(dataset, known)
         dataset.require_objects(split, masks=False)
         if model.config.model.masks and not dataset.splits[split].objects.has_mask.any():
             logger.warning(f"The {split} split has no masks, so the mask metrics are null.")
         images = dataset.splits[split]
         require_fitting_scaling(len(images), images.path, model.config.data)
-        baseline = _open_results(path, selection, known, model.config) if path and other is None else other
+        baseline = (
+            _open_results(path, selection, list(dataset.classes), model.config) if path and other is None else other
+        )
         theirs = known if baseline is None else baseline.classes
         shared, left_out = _shared_classes(known, theirs), int((~selection.scored).sum())
         files, subject = (*outputs_of(model.config), PREDICTIONS), self.checkpoint or "a pretrained model"

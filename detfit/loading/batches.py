@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from detfit.config.schema import Augment, Tiles
+from detfit.datasets.index import Split
 from detfit.errors import DetfitError
 from detfit.images.decoding import UnreadableImageError
 from detfit.images.views import View, views_of
@@ -20,9 +21,11 @@ from detfit.loading.transforms import Transform, mosaic, transformed
 from detfit.loading.views import view_pixels, view_transform
 from detfit.structures.batches import Batch, ImageTruth, Sample
 from detfit.structures.geometry import Resize, Size
+from detfit.structures.rle import rle_edges
 
 _STEPS_FOR_BUCKETS = 200
 _LEAST_MOSAIC_SIDE = 4
+_SMALL_WINDOW = 0.6  # of the image's side
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,10 @@ class TrainingBatches:
     ) -> TransformParams:
         split = self.reader.split
         boxes = split.objects.boxes[split.object_rows(position)]
+        # A scattered class's box is most of its image, and a small window in that box would seldom show the class.
+        is_small = resize.tile or (self.augment.crop or 1) < _SMALL_WINDOW
+        if split.source(position).every_pixel_labelled and is_small and len(boxes):
+            boxes = _pixel_of_a_class(split, position, random)
         return TransformParams.draw(split.size(position), boxes, resize, scale, self.augment, random, limit)
 
     def _sample(self, position: int, resize: Resize, scale: float, random: np.random.Generator, seed: int) -> Sample:
@@ -137,6 +144,15 @@ class TrainingBatches:
             return copy_paste(sample, self.reader.sample(donor, transform, sample.seed), random)
         except UnreadableImageError:  # reported in its own step
             return sample
+
+
+def _pixel_of_a_class(split: Split, position: int, random: np.random.Generator) -> np.ndarray:
+    """As a (1, 4) box. Each of the image's classes is as likely, and then each of its pixels."""
+    (edges,) = rle_edges([{"counts": split.objects.rles.string(random.choice(split.object_rows(position)))}])
+    starts, lengths = edges[::2], edges[1::2] - edges[::2]
+    run = random.choice(len(starts), p=lengths / lengths.sum())
+    x, y = divmod(starts[run] + random.integers(lengths[run]), split.size(position)[0])
+    return np.array([[x, y, 1, 1]], float)
 
 
 class InferenceBatches:

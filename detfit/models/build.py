@@ -23,6 +23,7 @@ from detfit.config.schema import (
     TransformersModel,
 )
 from detfit.config.targets import add_to_import_path, instantiate, parameters
+from detfit.datasets.numbering import background_of
 from detfit.errors import UserError, first_line
 from detfit.messages import listing, logger
 from detfit.models.backbones import check_backbone
@@ -39,6 +40,7 @@ from detfit.models.pretrained import (
 from detfit.models.rcnn.coco_weights import COCO_CLASSES, download_coco_weights
 from detfit.models.rcnn.model import Rcnn
 from detfit.models.segmenter.light import LightSegmenter
+from detfit.models.segmenter.model import Segmenter
 from detfit.models.segmenter.smp import SmpSegmenter
 from detfit.models.timm_backbones import timm_backbone
 from detfit.models.torchvision_models import TorchvisionDetector, torchvision_weights
@@ -208,6 +210,8 @@ def _seeded(
 
 def _construct(config: Config, spec: ModelSpec, pretrained: bool) -> Detector:
     model = _network(config, spec, pretrained)
+    if isinstance(model, Segmenter):
+        model.background = background_of(spec.classes)
     if config.batch_norm == "live":
         if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
             raise UserError("SyncBatchNorm hangs when ranks make different numbers of passes. Use nn.BatchNorm2d.")

@@ -94,7 +94,9 @@ class Runner(ABC):
         kept, likely = ((done.found.scores >= least).sum() for least in (threshold, max(threshold, _LIKELY_OBJECT)))
         if self.card.max_detections and kept >= self.card.max_detections:
             return False
-        return bool(kept >= cap.detections or likely >= cap.capacity)
+        # At a threshold of 0, a model with queries always fills its last cap.
+        is_full = kept >= cap.detections and (threshold > 0 or cap != self.caps[-1])
+        return bool(is_full or likely >= cap.capacity)
 
     def _reported(self, rows: list[Row], least_score: float) -> list[Row]:
         wanted = self.card.wanted

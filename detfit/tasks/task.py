@@ -14,7 +14,9 @@ from detfit.config.schema import Config, Engine
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.index import Split
 from detfit.datasets.intake import load_annotations, load_dataset
+from detfit.datasets.numbering import matching_classes
 from detfit.loading.own_datasets import read_own_dataset
+from detfit.messages import listing, logger
 from detfit.planning.rules import Rule
 from detfit.report.drawing import Shape, shapes_of_rows
 from detfit.report.sections import Sections
@@ -63,6 +65,17 @@ class Task(ABC):
     def load_annotations(self, path: Path, data: Data) -> Dataset:
         """The same for one annotation file, without its images."""
         return load_annotations(path, data)
+
+    def for_model(self, dataset: Dataset, known: Sequence[str]) -> Dataset:
+        """What a model is scored on that has only the `known` ones of the dataset's classes."""
+        if unknown := [name for name in dataset.classes if name not in known]:
+            logger.warning(f"The model does not know the classes {listing(unknown)}, so they are not scored.")
+            return dataset.keep_classes(known)
+        return dataset
+
+    def dataset_labels(self, classes: Sequence[str], model_classes: Sequence[str]) -> dict[int, int]:
+        """By the model's label, the one among `classes` that its predictions count for."""
+        return {own: label for label, own in matching_classes(classes, model_classes).items()}
 
     @abstractmethod
     def statistics(self, split: Split, classes: Sequence[str]) -> dict[str, dict[str, Any]]:

@@ -73,3 +73,12 @@ def test_what_followed_from_another_start_or_dataset_is_worked_out_again(tmp_pat
 def test_an_export_needs_a_dataset():
     with pytest.raises(UserError, match=r"Add data\.root"):
         changed(stored()._replace(locates_dataset=False))
+
+
+def test_another_dataset_gets_todays_guards_and_none_of_the_old_ones_paths():
+    old = stored("data.root=/old", "data.train.annotations=/old/a.json", "data.val.annotations=b.json")
+    old.config["data"] |= {"leaked_images": "keep", "group_by": "name", "ignore_problems": ["val_is_train"]}
+    data = on_recipe(old, ["data.root=/new"], None, False).config.data
+    assert (data.leaked_images, data.group_by, data.ignore_problems) == ("drop", "auto", [])
+    assert (data.train.annotations, data.val.annotations) == (None, "b.json")
+    assert on_recipe(old, ["init_from=/old/run"], None, False).config.data.leaked_images == "drop"

@@ -206,6 +206,6 @@ def test_a_report_is_never_overwritten_and_one_that_fails_fails_the_command(monk
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("detfit.report.page.atomic_write", full_disk)
+    monkeypatch.setattr("detfit.report.page.write_file", full_disk)
     with pytest.raises(detfit.errors.DetfitError, match="No space left"):
         detfit.evaluate(**files, run_dir="out")

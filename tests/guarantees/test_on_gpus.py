@@ -10,7 +10,7 @@ import pytest
 import harness
 from detfit.cli import main
 from detfit.distributed.topology import Topology
-from detfit.jobs import train
+from detfit.jobs import runner
 from harness import Command, checkpoint, differences, distance, fault, rows
 from tests.helpers import initial_weights
 
@@ -27,7 +27,7 @@ def on_one_gpu(exact, made_once):
 
 
 def sharing_a_gpu(arguments):
-    train.find_topology = lambda _: Topology(ranks=2, local_ranks=2, nodes=1, gpus=(0, 0))
+    runner.find_topology = lambda _: Topology(ranks=2, local_ranks=2, nodes=1, gpus=(0, 0))
     main(arguments)
 
 

@@ -9,7 +9,13 @@ import numpy as np
 from detfit.config.data import Data
 from detfit.datasets.class_masks.coding import Coding
 from detfit.datasets.class_masks.legends import Legend, colour_in
-from detfit.datasets.class_masks.naming import count_named, is_void_name, names_by_value, shown_values
+from detfit.datasets.class_masks.naming import (
+    count_named,
+    is_void_name,
+    may_lack_background,
+    names_by_value,
+    shown_values,
+)
 from detfit.datasets.class_masks.noise import VOID_VALUES, Census, take_census
 from detfit.datasets.class_masks.scans import Scan
 from detfit.datasets.class_masks.standard_legends import standard_legend
@@ -46,6 +52,8 @@ def find_classes(scans: Mapping[str, Scan], legends: Sequence[Legend], config: D
     ignored, void = _typed_values(typed, census, coding), _void_by_value(census, coding)
     legend, names = _legend(legends, list(scans), census, coding, ignored | void, problems)
     shown = shown_values(names, census, coding)
+    if legend and may_lack_background(legend, names, census):
+        problems.add("first_class_is_0", f"0 is {names[0]} in {legend.file}")
     unnamed = [value for value in shown if value not in names and value not in ignored]
     by_mask = {file: set(coding.values(scan.tally.values, scan).tolist()) for file, scan in scans.items()}
     if legend and legend.is_complete:

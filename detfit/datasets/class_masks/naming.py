@@ -8,9 +8,9 @@ from detfit.datasets.class_masks.coding import Coding
 from detfit.datasets.class_masks.legends import Entry, Legend
 from detfit.datasets.class_masks.noise import NOISE_REACH, Census
 from detfit.datasets.class_masks.scans import NOISE_LEVELS
+from detfit.datasets.numbering import background_of, is_background
 
 _VOID_NAME = re.compile(r"[\W_]*(void|unlabell?ed|ignored?|ignore.?index|no.?data|don.?t.?care)[\W_]*", re.IGNORECASE)
-_BACKGROUND_NAME = re.compile(r"[\W_]*(back.?ground|bg)[\W_]*", re.IGNORECASE)
 
 
 def is_void_name(name: str) -> bool:
@@ -30,6 +30,15 @@ def names_by_value(legend: Legend, census: Census, coding: Coding, ignored: Coll
     best = max(options, key=lambda names: (count_named(names, census, coding, ignored), bool(names)))
     has_foreground = set(census.drawn) - {0, *ignored}
     return {} if has_foreground and legend.is_complete and not count_named(best, census, coding, ignored) else best
+
+
+def may_lack_background(legend: Legend, names: Mapping[int, str], census: Census) -> bool:
+    """A bare list without a background, whose first name has fallen to a 0 that covers most of the pixels."""
+    is_bare = all(entry.value is None and entry.colour is None for entry in legend.entries)
+    is_ground = 2 * census.pixels.get(0, 0) > sum(census.pixels.values())
+    return (
+        is_bare and is_ground and 0 in names and not is_void_name(names[0]) and background_of([*names.values()]) is None
+    )
 
 
 def count_named(names: Mapping[int, str], census: Census, coding: Coding, ignored: Collection[int]) -> int:
@@ -64,7 +73,7 @@ def _by_colour(entries: Sequence[Entry], census: Census, coding: Coding) -> dict
 def _by_position(entries: Sequence[Entry], census: Census, ignored: Collection[int]) -> dict[int, str]:
     """From 0, or from 1 if the list leaves out a background that the masks have at 0."""
     names, shown = [entry.name for entry in entries], set(census.drawn).difference(ignored)
-    may_lack_zero = not any(map(_BACKGROUND_NAME.fullmatch, names)) and not is_void_name(names[0])
+    may_lack_zero = not any(map(is_background, names)) and not is_void_name(names[0])
     starts_at_one = (
         may_lack_zero and max(shown, default=0) == len(names) and (0 not in shown or next(iter(census.pixels)) == 0)
     )
@@ -77,9 +86,9 @@ def _by_order(
     """The names of 0, 1 and 2 for the values 0, 128 and 255. Colours have no order, but for black and one other."""
     if coding.in_colours and (len(census.drawn) != 2 or census.drawn[0] != 0):
         return []
-    in_order = sorted(entries, key=lambda entry: (not _BACKGROUND_NAME.fullmatch(entry.name), entry.value or 0))
+    in_order = sorted(entries, key=lambda entry: (not is_background(entry.name), entry.value or 0))
     names, shown = [entry.name for entry in in_order], [value for value in census.drawn if value not in ignored]
     choices = [census.drawn, shown]
-    if not _BACKGROUND_NAME.fullmatch(names[0]):
+    if not is_background(names[0]):
         choices.append([value for value in shown if value])
     return [dict(zip(values, names, strict=True)) for values in choices if len(values) == len(names)]

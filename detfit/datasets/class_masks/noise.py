@@ -103,12 +103,14 @@ def _count_from_zero(pixels: Mapping[int, int]) -> bool:
 
 def _without_rounding_errors(drawn: list[int], pixels: Mapping[int, int], coding: Coding) -> list[int]:
     """A little of 127 beside much of 128 is no class, where the classes are otherwise far apart."""
+    if not coding.in_colours and all(0 <= value < _LOW_INDEX or value in VOID_VALUES for value in drawn):
+        return drawn  # indices, however rare they are beside the void
     least = _NOTABLE_SHARE * sum(list(pixels.values())[1:])
     common = [value for value in drawn if pixels[value] >= least]
     is_close = coding.distances(drawn, common).min(axis=1, initial=255) <= _ROUNDING_LEVELS
     kept = [value for value, close in zip(drawn, is_close, strict=True) if value in common or not close]
     are_apart = np.count_nonzero(coding.distances(kept, kept) <= NOISE_REACH) == len(kept)
-    return kept if are_apart and sorted(drawn) != [0, 1, 255] else drawn
+    return kept if are_apart else drawn
 
 
 def _has_close_areas(tally: Tally, has_shape: np.ndarray, coding: Coding) -> bool:

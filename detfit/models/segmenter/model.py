@@ -22,6 +22,7 @@ class Segmenter(Detector):
 
     ignores_unlabelled = True
     traceable = True
+    background: int | None = None  # the label of the class of that name; set by detfit
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
@@ -36,11 +37,23 @@ class Segmenter(Detector):
         with float32(logits.device):
             logits = F.interpolate(logits.float().contiguous(), batch.images.shape[2:], mode="bilinear")
             if (unlabelled := batch.unlabelled_mask(logits.shape[1])) is not None:
-                logits = logits.masked_fill(unlabelled[:, :, None, None], torch.finfo(logits.dtype).min / 2)
+                excused = unlabelled[:, :, None, None] & self._may_hide_classes(batch)[:, None]
+                logits = logits.masked_fill(excused, torch.finfo(logits.dtype).min / 2)
             images = zip(logits, batch.targets, batch.sizes, strict=True)
             terms = [image_losses(own[:, :height, :width], truth) for own, truth, (height, width) in images]
         cross_entropy, dice = map(torch.stack, zip(*terms, strict=True))
         return {"cross_entropy": cross_entropy, "dice": dice}
+
+    def _may_hide_classes(self, batch: Batch) -> Tensor:
+        """(B, H, W) bool. A class that a source does not label may lie in its background or, without one, anywhere."""
+        pixels = torch.full_like(batch.images[:, 0], self.background is None, dtype=torch.bool)
+        if self.background is not None:
+            for canvas, truth, (height, width) in zip(pixels, batch.targets, batch.sizes, strict=True):
+                assert truth.masks is not None
+                canvas[:height, :width] = (truth.masks.bool() & (truth.labels == self.background)[:, None, None]).any(
+                    dim=0
+                )
+        return pixels
 
     def predict(self, batch: Batch) -> list[Instances]:
         found = self._all_classes(batch.images, batch.sizes)

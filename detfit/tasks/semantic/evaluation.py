@@ -8,6 +8,7 @@ import numpy as np
 
 from detfit.datasets.coco_json import truth_rows
 from detfit.datasets.dataset import Dataset
+from detfit.datasets.numbering import background_of
 from detfit.report.sections import Confusion, Sections, WorstImage, figure
 from detfit.structures.rows import Row, by_image
 from detfit.tasks.evaluation import Evaluation, Values, images_by_source
@@ -90,8 +91,11 @@ def score_split(dataset: Dataset, name: str, predictions: list[Row], images: lis
         true, predicted, lengths = truth_of(split, position).overlaid(
             label_map_of(found[position], split.size(position))
         )
-        # Where a source does not label a class, nobody knows whether a pixel that is given it is wrong.
-        scored = (true != NO_CLASS) & ~np.isin(predicted, list(split.source(position).unlabelled))
+        # A class that a source does not label may lie in its background or, without one, anywhere.
+        may_be_right = np.isin(predicted, list(split.source(position).unlabelled))
+        if (background := background_of(dataset.classes)) is not None:
+            may_be_right &= true == background
+        scored = (true != NO_CLASS) & ~may_be_right
         own = np.zeros_like(confusion)
         np.add.at(own, (true[scored], predicted[scored]), lengths[scored])
         confusion += own

@@ -117,11 +117,11 @@ class Prediction(prediction.Prediction):
         return label_map_of(self._rows, (self.image.height, self.image.width))
 
 
-def label_map_of(rows: list[Row], size: Size) -> LabelMap:
+def label_map_of(rows: list[Row], size: Size, ground: int = NO_CLASS) -> LabelMap:
     """Of one image's predicted rows. Where those of a results file overlap, the surer one counts."""
     masked = sorted((row for row in rows if row.get("segmentation")), key=lambda row: row["score"])
     edges = rle_edges([row["segmentation"] for row in masked])
-    return LabelMap.painted([(row["category_id"], own) for row, own in zip(masked, edges, strict=True)], size)
+    return LabelMap.painted([(row["category_id"], own) for row, own in zip(masked, edges, strict=True)], size, ground)
 
 
 def _ramp(length: int) -> np.ndarray:

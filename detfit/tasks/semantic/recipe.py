@@ -58,8 +58,8 @@ def freezing(settings: Settings, data: Statistics, preset: Preset) -> Choice:
             {"backbone.freeze": 0, "optim.backbone_lr_scale": 1.0}, "the backbone is not known to be pretrained"
         )
     rate = {"optim.backbone_lr_scale": preset.backbone_lr_scale}
-    if "backbone.name" not in settings:
-        return Choice({"backbone.freeze": 0} | rate, "this backbone need not declare stages")
+    if "backbone.name" not in settings or "model._target_" in settings:
+        return Choice({"backbone.freeze": 0} | rate, "this network need not declare stages")
     return Choice({"backbone.freeze": 2} | rate, "the backbone's first stages have little to learn")
 
 

@@ -10,6 +10,7 @@ from detfit.datasets.dataset import Dataset
 from detfit.datasets.formats.raw import class_name, same_id
 from detfit.datasets.index import Objects, Ragged, SourceInfo, Split
 from detfit.datasets.masks import polygon_rle, segmentation
+from detfit.datasets.numbering import is_background
 from detfit.errors import UserError
 from detfit.messages import listing
 from detfit.structures.rle import rle_edges, rle_of
@@ -26,8 +27,8 @@ def painted_by_class(dataset: Dataset, chosen: Sequence[str] | None) -> Dataset:
     kept = dataset.keep_classes([class_name(name) for name in chosen]) if chosen else dataset
     sources = [source for split in dataset.splits.values() for source in split.sources]
     if set(kept.classes) != set(dataset.classes) or not all(source.every_pixel_labelled for source in sources):
-        background = next((name for name in dataset.classes if name.strip("_").lower() == _BACKGROUND), _BACKGROUND)
-        whole = dataset if background in dataset.classes else _with_class(dataset, background)
+        background = next(filter(is_background, dataset.classes), _BACKGROUND)
+        whole = dataset if background in dataset.classes else _with_class(dataset, background, kept.classes)
         ground = whole.classes.index(background)
         labels = [label if name in kept.classes else ground for label, name in enumerate(whole.classes)]
         splits = {name: _painted(split, labels, ground) for name, split in whole.splits.items()}
@@ -60,12 +61,12 @@ def _require_masks(dataset: Dataset) -> None:
             )
 
 
-def _with_class(dataset: Dataset, name: str) -> Dataset:
-    """In each source it gets the first id that is free, from 0 on."""
+def _with_class(dataset: Dataset, name: str, kept: Sequence[str]) -> Dataset:
+    """In each source it gets the first id, from 0 on, that none of the `kept` classes has."""
 
     def widened(source: SourceInfo) -> SourceInfo:
-        taken = {same_id(own) for own in source.category_ids}
-        ids = (f"#{number:06x}" for number in count()) if any(map(is_colour, taken)) else count()
+        taken = {same_id(own) for own, other in zip(source.category_ids, dataset.classes, strict=True) if other in kept}
+        ids = (f"#{number:06x}" for number in count()) if any(map(is_colour, source.category_ids)) else count()
         return replace(source, category_ids=(*source.category_ids, next(own for own in ids if own not in taken)))
 
     splits = {key: replace(split, sources=tuple(map(widened, split.sources))) for key, split in dataset.splits.items()}

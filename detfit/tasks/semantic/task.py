@@ -12,7 +12,9 @@ from detfit.config.schema import Engine
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.index import Split
 from detfit.datasets.intake import load_dataset
+from detfit.datasets.numbering import background_of, is_background
 from detfit.loading.own_datasets import read_own_dataset
+from detfit.messages import listing, logger
 from detfit.structures.rows import Row
 from detfit.structures.thresholds import Thresholds
 from detfit.tasks.card import ModelCard
@@ -41,6 +43,17 @@ class SemanticTask(Task):
 
     def load_annotations(self, path: Path, data: Data) -> Dataset:
         return painted_by_class(super().load_annotations(path, _with_all_classes(data)), data.classes)
+
+    def for_model(self, dataset: Dataset, known: Sequence[str]) -> Dataset:
+        """No pixel is left out, or a model that called everything road would be perfect at roads."""
+        if unknown := [name for name in dataset.classes if name not in known and not is_background(name)]:
+            logger.warning(f"The model does not know the classes {listing(unknown)}, so all their pixels are wrong.")
+        return dataset
+
+    def dataset_labels(self, classes: Sequence[str], model_classes: Sequence[str]) -> dict[int, int]:
+        """A class that the dataset does not have is a part of its background."""
+        matched, background = super().dataset_labels(classes, model_classes), background_of(classes)
+        return matched if background is None else dict.fromkeys(range(len(model_classes)), background) | matched
 
     def statistics(self, split: Split, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
         pixels = split.images.sizes.prod(axis=1).sum()

@@ -33,6 +33,8 @@ def check_settings(config: Config, typed_keys: list[str]) -> None:
         raise UserError(
             "data.format=class_masks gives a class for each pixel, and no objects. Add +experiment=semantic."
         )
+    if not (task_of(config).finds_objects or config.model.masks):
+        raise UserError("A class for every pixel needs a model with masks. Remove model.masks=false.")
     if config.augment.copy_paste and not config.model.masks:
         raise UserError("augment.copy_paste needs masks, and this model has none. Choose another augment.")
     if backbone.unfreeze_at is not None and backbone.freeze in ([], [0]):

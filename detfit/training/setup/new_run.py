@@ -6,7 +6,7 @@ from detfit.config.compose import Request
 from detfit.config.schema import Config, CustomModel, TransformersModel
 from detfit.datasets.dataset import Dataset
 from detfit.datasets.intake import announce
-from detfit.datasets.numbering import kept_ids, matching_classes
+from detfit.datasets.numbering import is_background, kept_ids, matching_classes
 from detfit.datasets.scaling_choice import settle_scaling
 from detfit.errors import UserError
 from detfit.messages import listing, logger
@@ -69,7 +69,8 @@ def plan_run(request: Request, dataset: Dataset, on_gpu: bool, earlier: Checkpoi
     config, network = request.config, _describe(request.config, earlier)
     default = build.resize_for(config, ModelSpec([], [], 0, network=network))
     # With none of its classes, the earlier model is only a good start for another problem.
-    goes_on = earlier is not None and bool(matching_classes(dataset.classes, earlier.spec.classes))
+    telling = [name for name in dataset.classes if not is_background(name)]
+    goes_on = earlier is not None and bool(matching_classes(telling, earlier.spec.classes))
     before = earlier.config if earlier and goes_on and earlier.config["task"] == config.task else None
     task = task_of(config)
     plan = make_plan(config, request.auto_keys, task.rules, dataset, default, on_gpu, before, network, task.sizes)

@@ -1,3 +1,4 @@
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -88,3 +89,29 @@ def test_a_wrong_smp_setting_is_named():
     config = compose([*(key for key in TINY if not key.startswith(NOT_FOR_SMP)), *SMP, "model.name=Unit"]).config
     with pytest.raises(detfit.UserError, match=r"(?s)cannot build Unit.*model\.name"):
         build_detector(config, SPEC)
+
+
+def test_a_class_that_a_source_does_not_label_is_penalised_outside_its_background():
+    model = build_detector(compose(TINY).config, replace(SPEC, classes=["background", "disc", "bar"]))
+    for objects, is_penalised in ((1, False), (2, True)):  # the first is the background
+        batch = replace(synthetic_batch([objects], Resize("longest", 64), 2, True), unlabelled=[frozenset({2})])
+        model.zero_grad()
+        sum(model.losses(batch).values()).backward()
+        assert model.classifier.bias.grad.view(3, -1)[2].any() == is_penalised
+
+
+class OneLayer(detfit.Segmenter):
+    def __init__(self, num_classes):
+        super().__init__([0.5] * 3, [0.25] * 3)
+        self.layer = torch.nn.Conv2d(3, num_classes, 4, 4)
+
+    def logits(self, pixels):
+        return self.layer(pixels)
+
+
+def test_your_own_segmenter_trains(scenes, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/mine.py").write_text(f"import torch\nimport detfit\n{inspect.getsource(OneLayer)}")
+    own = "--config-dir", "code", "+model._target_=mine.OneLayer"
+    run("train", "+experiment=semantic", *own, f"data.root={scenes}", "image_size=64", "epochs=1", "run_dir=run")
+    assert 0 < rows(tmp_path / "run")[-1]["val/miou"] <= 1

@@ -94,3 +94,20 @@ def test_a_second_round_keeps_the_task_and_is_compared(segmenter, scenes):
     assert start["step"] == 0 and start["val/miou"] > 0.7
     assert "miou" in run("compare", f"runs=[{segmenter},second]", "run_dir=both").output
     assert "disc" in Path("both/report.html").read_text()
+
+
+def test_the_classes_that_are_not_asked_for_are_background(segmenter, scenes):
+    whole, part = (
+        detfit.evaluate(*keys, checkpoint=segmenter)["iou_by_class"] for keys in ([], ["data.classes=[disc]"])
+    )
+    assert part["disc"] == whole["disc"] < 1 and part["background"] > 0.9
+    keys = "data.classes=[disc]", "model.max_detections=1", "to=coco"
+    run("predict", f"checkpoint={segmenter}", f"source={scenes / 'val'}", *keys, "run_dir=found")
+    assert np.unique(Image.open("found/masks/val1.png")).tolist() == [0, 1]
+    assert len(detfit.load(segmenter, model={"max_detections": 1}).predict(scenes / "val/val1.png")[0]) == 3
+
+
+def test_convert_keeps_the_classes(scenes):
+    run("convert", "+experiment=semantic", f"data.root={scenes}", "to=coco", "output=coco")
+    content = json.loads(next(Path("coco").rglob("*val*.json")).read_text())
+    assert [category["name"] for category in content["categories"]] == CLASSES

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -91,3 +93,12 @@ def test_an_own_metric_gets_label_maps(scenes):
         config.val.metrics, dataset.classes, lambda: task_of(config).metric_inputs(split, rows, list(range(5)))
     )
     assert found["mine"] == pytest.approx(miou_of(true, predicted))
+
+
+def test_a_class_that_a_source_does_not_label_is_excused_in_its_background_alone(scenes):
+    _, dataset = open_scenes(scenes)
+    split, true = dataset.splits["val"], noisy(scenes, dataset.splits["val"])[0]
+    split = replace(split, sources=(replace(split.sources[0], unlabelled=frozenset({2})),))
+    dataset = replace(dataset, classes=("background", "disc", "bar"), splits={"val": split})
+    found = score_split(dataset, "val", rows_of(1, np.full_like(true[1], 2)), [1])
+    assert found.by_class["iou"]["background"] is None and found.by_class["iou"]["disc"] == 0

@@ -4,9 +4,14 @@ from PIL import Image
 
 from detfit.config.compose import compose
 from detfit.errors import UserError
+from detfit.loading.batches import TrainingBatches
+from detfit.loading.samples import SampleReader
+from detfit.loading.step_plan import Sharding, StepPlan, Timeline
+from detfit.structures.geometry import Resize
 from detfit.tasks.semantic.label_map import NO_CLASS
 from detfit.tasks.semantic.targets import truth_of
 from detfit.tasks.task import task_of
+from tests.datasets.class_mask_sets import write_plain
 from tests.helpers import write_coco
 from tests.tasks.semantic.scenes import IGNORED, TINY
 
@@ -50,7 +55,7 @@ def test_a_class_that_is_left_out_is_background_and_not_ignored(instances, scene
     assert classes == ("background", "table") and (labels[25, 25], labels[15, 15]) == (0, 1)
     classes, ids, labels = truth(scenes, "data.classes=[disc]", position=1)
     values = np.array(Image.open(scenes / "trainannot/train1.png"))
-    assert classes == ("background", "disc") and ids[1] == 1 and ids[0] not in (1, IGNORED)
+    assert classes == ("background", "disc") and ids == [0, 1]
     assert np.array_equal(labels, np.where(values == IGNORED, NO_CLASS, values == 1))
 
 
@@ -65,3 +70,14 @@ def test_boxes_alone_and_a_single_class_are_refused(tmp_path, scenes):
 def test_a_model_of_the_other_task_is_refused(settings):
     with pytest.raises(UserError, match="This model is for task="):
         compose(settings)
+
+
+def test_small_windows_find_a_class_that_is_scattered_over_its_image(tmp_path):
+    mask = np.zeros((800, 800), np.uint8)
+    mask[:12, :12] = mask[-12:, -12:] = 1
+    settings = f"data.root={write_plain(tmp_path / 'data', mask)}", "augment.crop=0.1", "augment.crop_at_object=1"
+    config = compose([*TINY, *settings]).config
+    split = task_of(config).load_dataset(config.data, with_validation=False).splits["train"]
+    reader, plan = SampleReader(split, True, masks=True), StepPlan(split, 0, 1, Timeline(1, 40))
+    batches = TrainingBatches(reader, plan, Sharding(1, 1, False), 0, Resize("longest", 800), config.augment, 0)
+    assert sum(1 in batches[step].batches[0].targets[0].labels for step in range(40)) > 10
