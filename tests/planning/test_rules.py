@@ -48,7 +48,8 @@ def planned(dataset, *overrides, experiment="coco_seg", on_gpu=False):
 
 def test_every_key_that_may_be_auto_is_planned_and_printed_as_auto():
     asked = request("+experiment=coco_seg")
-    assert asked.auto_keys | request("model=detr").auto_keys == set(STAND_INS)
+    others = request("model=detr").auto_keys | request("+experiment=semantic").auto_keys
+    assert asked.auto_keys | others == set(STAND_INS)
     assert {flatten(asked.plain())[key] for key in asked.auto_keys} == {"auto"}
     plan = planned(made_up())
     assert "auto" not in [flatten(plan.config.plain())[key] for key in asked.auto_keys]
