@@ -106,3 +106,8 @@ def edit_json(path, change):
 
 def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def with_its_task(option):
+    """The overrides that choose a config group's option. A segmenter needs its experiment."""
+    return ["+experiment=semantic", option] if option in ("model=segmenter", "model=smp") else [option]

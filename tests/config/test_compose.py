@@ -16,12 +16,12 @@ from detfit.config.overrides import GROUPS
 from detfit.config.schema import Config
 from detfit.errors import UserError
 from detfit.messages import printable
-from tests.helpers import write_text
+from tests.helpers import with_its_task, write_text
 
 
 @pytest.mark.parametrize("override", [f"{'+' * (g == 'experiment')}{g}={o}" for g in GROUPS for o in group_options(g)])
 def test_every_shipped_option_composes_and_every_key_has_a_kind(override):
-    config = compose([override]).config
+    config = compose(with_its_task(override)).config
     assert {config.kind_of(key) for key in flatten(config.plain())} == set(Kind)
     assert Config.model_validate(config.plain()) == config
 

@@ -18,6 +18,7 @@ from detfit.runs.checkpoints import read_checkpoint
 from detfit.runs.folder import run_in
 from detfit.runs.mirror import Mirror
 from harness import checkpoint, distance, rows, run
+from tests.helpers import with_its_task
 from tests.runs.stores import snapshot
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/command.json"))
@@ -43,9 +44,11 @@ def test_there_are_releases():
     assert {"c3dfa86", "060ddda"} <= {path.name for path in RELEASES}
 
 
-@pytest.mark.parametrize(
-    "option", [f"{group}={name}" for group in ("model", "logger") for name in group_options(group)]
-)
+# No release had segmenters, so no older run is one.
+OPTIONS = [f"{group}={name}" for group in ("model", "logger") for name in group_options(group)]
+
+
+@pytest.mark.parametrize("option", [option for option in OPTIONS if with_its_task(option) == [option]])
 def test_every_newer_key_has_a_value_for_older_runs(option):
     """The oldest run has the keys that all options shared then. Of its own group, an option needs every key."""
     oldest = flatten(checkpoint(Path(__file__).parent / "c3dfa86/finished")["detfit"]["config"])

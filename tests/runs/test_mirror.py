@@ -38,7 +38,8 @@ def test_a_run_whose_machine_is_lost_goes_on_from_the_mirror(exact, unbroken, ur
     run("train", f"resume={url}", "epochs=3", "stop_at_step=9", "run_dir=longer", f"save.mirror={url}")
     assert rows(Path("longer"))[:-1] == rows(unbroken) and mirror.position().step == 9
     run(*exact, f"init_from={url}/checkpoints/last.ckpt", "stop_at_step=1", "run_dir=new")
-    assert rows(Path("new"))[0]["train/loss"] < rows(unbroken)[0]["train/loss"]
+    at_the_start, first_step = rows(Path("new"))
+    assert at_the_start["step"] == 0 and first_step["train/loss"] < rows(unbroken)[0]["train/loss"]
     assert detfit.load(url).classes == ["disc", "square", "triangle"]
 
 
