@@ -80,7 +80,7 @@ def _keys() -> Iterator[str]:
         "file follows in brackets. The kind says what a resume does with a key:"
     )
     yield _table(("Kind", "On a resume"), [(kind.name.lower(), kind.value) for kind in Kind])
-    yield "`epochs` may grow. Under `exact`, `micro_batch_size`, `trainer.precision` and `compile` are recipe."
+    yield "`epochs` may change. Under `exact`, `micro_batch_size`, `trainer.precision` and `compile` are recipe."
 
     keys = describe_keys("config.yaml")
     for option in USUAL_OPTIONS:
