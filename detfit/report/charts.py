@@ -51,7 +51,7 @@ def line_chart(
         chart.add_series(leather.Series(points.tolist()), _Line(colours[groups[name]], 1.5))
         if len(points) < _MOST_DOTS:
             chart.add_series(leather.Series(points.tolist()), _Dots(colours[groups[name]], 2.5))
-    svg = ElementTree.Element("svg", viewBox=f"0 {_HEIGHT // 10} {_WIDTH} {_HEIGHT * 0.85:g}")  # less its margins
+    svg = ElementTree.Element("svg", viewBox=f"0 {_HEIGHT // 20} {_WIDTH} {_HEIGHT * 0.9:g}")  # less its margins
     svg.append(chart.to_svg_group(_WIDTH, _HEIGHT))
     return Chart(title, ElementTree.tostring(svg, "unicode"), colours)
 
