@@ -62,7 +62,7 @@ def tiles(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     own, shrunk = data.small_side * data.image_side, data.small_side * side
     if shrunk >= _ERASED_PIXELS or data.image_side < 2 * side:
         return Choice({"tiles.size": None}, "")
-    tile = min(_padded(side * max(1, own / preset.small_object)), _padded(data.image_side / 2))
+    tile = min(padded_side(side * max(1, own / preset.small_object)), padded_side(data.image_side / 2))
     reason = f"at {side} pixels a whole image of {data.image_side} would shrink its small objects from {own:.0f} to "
     return Choice({"tiles.size": tile}, f"{reason}{shrunk:.0f} pixels")
 
@@ -77,7 +77,7 @@ def image_size(settings: Settings, data: Statistics, preset: Preset) -> Choice:
         wanted = min(wanted, max(_ROOMY_SHARE * preset.windows[0] / large, _ROOMY_SHARE * wanted))
     # A tile is not enlarged: there are many of them, and objects too large for one have the pass over the whole image.
     limits = [side] if settings["tiles.size"] else [_MOST_ENLARGEMENT * side, preset.windows[1] / large]
-    size = _padded(min(max(wanted, min(side, preset.image_sizes[0])), preset.image_sizes[1], *limits))
+    size = padded_side(min(max(wanted, min(side, preset.image_sizes[0])), preset.image_sizes[1], *limits))
     return Choice({"image_size": size}, f"small objects then have {small * size:.0f} pixels, large {large * size:.0f}")
 
 
@@ -88,13 +88,13 @@ def _size_for_detector(settings: Settings, data: Statistics, own: Resize, most: 
     if own.rule == "shortest" and not settings["tiles.size"]:
         side = round(np.median(data.train.images.sizes.min(axis=1)))
     size, reason = own.size, "the size that the model was trained at"
-    if (larger := _padded(min(_SMALL_FOR_A_DETECTOR * side / small_pixels, side, most))) > own.size:
+    if (larger := padded_side(min(_SMALL_FOR_A_DETECTOR * side / small_pixels, side, most))) > own.size:
         size, reason = (
             larger,
             f"at the model's {own.size}, small objects have {small_pixels * own.size / side:.0f} pixels",
         )
     # A model that stretches its images picks its queries among their patches, and needs enough of those.
-    elif own.rule != "stretch" and (smaller := _padded(_MOST_ENLARGEMENT_FOR_A_DETECTOR * side)) < own.size:
+    elif own.rule != "stretch" and (smaller := padded_side(_MOST_ENLARGEMENT_FOR_A_DETECTOR * side)) < own.size:
         size, reason = smaller, f"the model's {own.size} would only enlarge images of {side} pixels"
     return Choice({"image_size": size}, reason)
 
@@ -102,7 +102,7 @@ def _size_for_detector(settings: Settings, data: Statistics, own: Resize, most: 
 def windows(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     """A window that holds an object teaches as much about it as the whole image, for a fraction of the pixels."""
     size, large = settings["image_size"], _in_view(settings, data)[2]
-    window = _padded(np.clip(_WINDOW_MARGIN * large * size, *preset.windows))
+    window = padded_side(np.clip(_WINDOW_MARGIN * large * size, *preset.windows))
     # Classes that each have one size need no wide range of scales, and learn faster without it.
     scale = [0.4, 1.2] if data.spread >= _UNIFORM_SPREAD else [0.7, 1.2]
     # Negatives are background already, and so is most of a tiled image, so there the windows keep closer to objects.
@@ -260,5 +260,5 @@ def _in_view(settings: Settings, data: Statistics) -> tuple[int, float, float]:
     return side, data.small_side * data.image_side / side, data.large_side * data.image_side / side
 
 
-def _padded(side: float) -> int:
+def padded_side(side: float) -> int:
     return PAD_MULTIPLE * max(1, round(side / PAD_MULTIPLE))

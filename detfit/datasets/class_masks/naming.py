@@ -34,7 +34,7 @@ def names_by_value(legend: Legend, census: Census, coding: Coding, ignored: Coll
 
 def may_lack_background(legend: Legend, names: Mapping[int, str], census: Census) -> bool:
     """A bare list without a background, whose first name has fallen to a 0 that covers most of the pixels."""
-    is_bare = all(entry.value is None and entry.colour is None for entry in legend.entries)
+    is_bare = not any(entry.has_key for entry in legend.entries)
     is_ground = 2 * census.pixels.get(0, 0) > sum(census.pixels.values())
     return (
         is_bare and is_ground and 0 in names and not is_void_name(names[0]) and background_of([*names.values()]) is None

@@ -8,7 +8,7 @@ import numpy as np
 from detfit.datasets.formats.mask_files import Mask
 from detfit.structures.geometry import Size
 from detfit.structures.rle import rle_of
-from detfit.structures.run_lengths import bounds_of
+from detfit.structures.run_lengths import area_of, bounds_of
 
 NOISE_LEVELS = 16  # how far JPEG moves most values
 
@@ -71,7 +71,7 @@ def regions_of(mask: Mask) -> list[Region]:
     for edges in mask.objects():
         x1, y1, x2, y2 = map(int, bounds_of(edges, mask.size[0]))
         counts = rle_of(edges, mask.size)["counts"]
-        regions.append(Region(counts, (x1, y1, x2 - x1, y2 - y1), int((edges[1::2] - edges[::2]).sum())))
+        regions.append(Region(counts, (x1, y1, x2 - x1, y2 - y1), area_of(edges)))
     return regions
 
 

@@ -11,6 +11,7 @@ from detfit.datasets.formats.documents import read_lines
 from detfit.datasets.formats.mask_files import BLACK, GREY, TRANSPARENT, WHITE, Mask, regions
 from detfit.datasets.formats.tree import Tree
 from detfit.datasets.problems import Problems
+from detfit.structures.run_lengths import area_of
 
 _VOID, _VOID_COLOUR = 255, 0xE0E0C0  # in a palette, Pascal VOC's outline around objects
 _BORDER_SHARE, _AGREEING_MASKS = 0.75, 0.75
@@ -111,20 +112,16 @@ def thresholded(mask: Mask) -> Mask:
 def separate_objects(edges: np.ndarray, height: int) -> list[np.ndarray]:
     """The regions of one value, less the specks."""
     parts = regions(edges, height)
-    return [part for part in parts if _area(part) > _SPECK_PIXELS] or [edges]
+    return [part for part in parts if area_of(part) > _SPECK_PIXELS] or [edges]
 
 
 def count_scattered(objects: Sequence[np.ndarray], height: int) -> int:
     """How many values have several large regions. A mask with very many values has one for each object."""
     scattered = 0
     for edges in objects if len(objects) <= _MOST_CLASS_VALUES else ():
-        areas = sorted(map(_area, separate_objects(edges, height)))
+        areas = sorted(map(area_of, separate_objects(edges, height)))
         scattered += len(areas) > 1 and areas[-2] > _SPECK_SHARE * areas[-1]
     return scattered
-
-
-def _area(edges: np.ndarray) -> int:
-    return int((edges[1::2] - edges[::2]).sum())
 
 
 def _commonest(values: np.ndarray, weights: np.ndarray) -> tuple[int, float]:

@@ -6,14 +6,14 @@ import numpy as np
 
 from detfit.datasets.index import Split
 from detfit.datasets.splits.groupings import Groups, by_name
-from detfit.datasets.splits.holdout import find_groups
+from detfit.datasets.splits.holdout import find_groups, has_foreground
 from detfit.errors import UserError
 from detfit.messages import counted, logger
 
 
 def take_fold(train: Split, classes: Collection[str], fold: int, folds: int, group_by: str) -> tuple[Split, Split]:
     """The training part and the validation part of one source. The seed plays no part."""
-    name, is_labelled = train.sources[0].name, _is_labelled(train)
+    name, is_labelled = train.sources[0].name, has_foreground(train)
     groups = find_groups(train, classes, 1 / folds, group_by, folds) if is_labelled.any() else None
     labelled = len(np.unique(groups.numbers[is_labelled])) if groups else 1
     if is_labelled.any() and labelled < folds:
@@ -30,15 +30,6 @@ def take_fold(train: Split, classes: Collection[str], fold: int, folds: int, gro
         f"{chosen.sum()} of {len(chosen)} groups. data.group_by={group_by}: {groups.description}."
     )
     return train.keep_images(~held), train.keep_images(held)
-
-
-def _is_labelled(split: Split) -> np.ndarray:
-    """A class mask that shows only the commonest class is as empty as an image without objects."""
-    objects = split.objects
-    if not (split.sources[0].every_pixel_labelled and len(objects.labels)):
-        return split.objects_per_image() > 0
-    is_foreground = objects.labels != np.bincount(objects.labels, objects.areas).argmax()
-    return np.bincount(objects.images[is_foreground], minlength=len(split)) > 0
 
 
 def deal(split: Split, groups: Groups, folds: int) -> np.ndarray:

@@ -58,15 +58,20 @@ def find_groups(
     return groups
 
 
+def has_foreground(split: Split) -> np.ndarray:
+    """For each image of one source. A class mask that shows only the commonest class is a negative too."""
+    objects = split.objects
+    if not (split.sources[0].every_pixel_labelled and len(objects.labels)):
+        return split.objects_per_image() > 0
+    is_foreground = objects.labels != np.bincount(objects.labels, objects.areas).argmax()
+    return np.bincount(objects.images[is_foreground], minlength=len(split)) > 0
+
+
 def _labelled(split: Split, groups: Groups) -> np.ndarray:
     """The groups that have objects, the lowest draw first."""
-    objects = split.objects
-    labelled = np.unique(groups.numbers[split.objects_per_image() > 0])
-    if split.sources[0].every_pixel_labelled and len(labelled):
-        # An image that is all background is a negative, although its background is an object.
-        is_foreground = objects.labels != np.bincount(objects.labels, objects.areas).argmax()
-        with_foreground = np.unique(groups.numbers[objects.images[is_foreground]])
-        labelled = with_foreground if len(with_foreground) > 1 else labelled
+    labelled = np.unique(groups.numbers[has_foreground(split)])
+    if len(labelled) < 2:
+        labelled = np.unique(groups.numbers[split.objects_per_image() > 0])
     return labelled[np.argsort(groups.draws[labelled], kind="stable")]
 
 

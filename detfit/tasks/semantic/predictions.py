@@ -12,7 +12,7 @@ from detfit.structures.detections import Detections
 from detfit.structures.geometry import Size
 from detfit.structures.rle import rle_edges, rle_of
 from detfit.structures.rows import Row
-from detfit.structures.run_lengths import bounds_of
+from detfit.structures.run_lengths import area_of, bounds_of
 from detfit.tasks import prediction
 from detfit.tasks.semantic.drawing import draw
 from detfit.tasks.semantic.label_map import NO_CLASS, LabelMap
@@ -65,7 +65,7 @@ class Merger:
         for label, edges in LabelMap.of_pixels(labels).masks():
             x1, y1, x2, y2 = map(float, bounds_of(edges, height))
             row = {"image_id": self._views[0].view.position, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
-            score = min(1.0, float(totals[label] / (edges[1::2] - edges[::2]).sum()))
+            score = min(1.0, float(totals[label] / area_of(edges)))
             rows.append(row | {"score": score, "segmentation": rle_of(edges, size)})
         return rows
 

@@ -6,10 +6,20 @@ import numpy as np
 
 from detfit.config.auto import AUTO
 from detfit.datasets.index import Split
-from detfit.planning.rules import Choice, Settings, balance, flips, learning_rate, network, schedule, validation
+from detfit.planning.rules import (
+    Choice,
+    Settings,
+    balance,
+    flips,
+    learning_rate,
+    network,
+    padded_side,
+    schedule,
+    validation,
+)
 from detfit.planning.sizes import Preset
 from detfit.planning.statistics import Statistics
-from detfit.structures.geometry import PAD_MULTIPLE
+from detfit.structures.run_lengths import area_of
 from detfit.tasks.semantic.targets import truth_of
 
 _MEASURED_IMAGES = 100
@@ -24,14 +34,14 @@ def resolution(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     needed = data.image_side * min(1, preset.small_object / thickness)
     size = settings["image_size"]
     if size == AUTO:
-        size = _padded(min(max(needed, least), most, _MOST_ENLARGEMENT * data.image_side))
+        size = padded_side(min(max(needed, least), most, _MOST_ENLARGEMENT * data.image_side))
     tile = settings["tiles.size"]
     if tile == AUTO:
         # A small image_size is a wish for speed, which tiles would undo.
         is_erased = needed > _MOST_SHRINKING * max(size, most)
-        tile = _padded(size * data.image_side / needed) if is_erased else None
+        tile = padded_side(size * data.image_side / needed) if is_erased else None
     elif tile and settings["image_size"] == AUTO:
-        size = _padded(min(max(tile * needed / data.image_side, least), most))
+        size = padded_side(min(max(tile * needed / data.image_side, least), most))
     seen = thickness * size / (tile or data.image_side)
     reason = f"the thinnest classes are {thickness:.0f} pixels across, and then have {seen:.0f}"
     return Choice({"image_size": size, "tiles.size": tile}, reason)
@@ -79,10 +89,6 @@ def _thin_parts(split: Split) -> float:
         scale = usual_side / max(height, width)
         for label, edges in truth.masks():
             beside = np.sort(np.r_[edges, edges + height])  # the pixels that differ from their neighbour in the row
-            areas[label] += scale**2 * (edges[1::2] - edges[::2]).sum()
-            outlines[label] += scale * (len(edges) + (beside[1::2] - beside[::2]).sum())
+            areas[label] += scale**2 * area_of(edges)
+            outlines[label] += scale * (len(edges) + area_of(beside))
     return float(np.quantile(2 * areas[areas > 0] / outlines[areas > 0], 0.25, method="lower"))
-
-
-def _padded(side: float) -> int:
-    return PAD_MULTIPLE * max(1, round(side / PAD_MULTIPLE))

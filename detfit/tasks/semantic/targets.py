@@ -14,7 +14,7 @@ from detfit.datasets.numbering import is_background
 from detfit.errors import UserError
 from detfit.messages import listing
 from detfit.structures.rle import rle_edges, rle_of
-from detfit.structures.run_lengths import bounds_of
+from detfit.structures.run_lengths import area_of, bounds_of
 from detfit.tasks.semantic.label_map import NO_CLASS, LabelMap
 from detfit.tasks.semantic.mask_images import is_colour
 
@@ -87,7 +87,7 @@ def _painted(split: Split, labels: Sequence[int], ground: int) -> Split:
             images.append(position)
             classes.append(label)
             corners.append(bounds_of(edges, size[0]))
-            areas.append((edges[1::2] - edges[::2]).sum())
+            areas.append(area_of(edges))
             rles.append(rle_of(edges, size)["counts"])
     boxes = np.array(corners, np.float64).reshape(-1, 4)
     boxes[:, 2:] -= boxes[:, :2]
