@@ -146,9 +146,10 @@ def copy_paste(sample: Sample, donor: Sample, random: np.random.Generator) -> Sa
     """Paste a random half of the donor's objects onto `sample`, where the two overlap with their corners aligned."""
     target, offered = sample.target, donor.target
     assert isinstance(target, ImageTruth) and isinstance(offered, ImageTruth)
-    pasted = offered[random.random(len(offered.labels)) < 0.5]
-    if not len(pasted.labels):
+    chosen = random.random(len(offered.labels)) < 0.5
+    if not chosen.any():
         return sample
+    pasted = offered[chosen | _covered_by(offered, chosen)]
     own, added = target.instances().masks, F.crop_image(pasted.instances().masks, 0, 0, *target.size)
     assert own is not None
     covered = added.any(dim=0).bool()
@@ -157,3 +158,12 @@ def copy_paste(sample: Sample, donor: Sample, random: np.random.Generator) -> Sa
     joined = ImageTruth(np.r_[target.boxes, pasted.boxes], np.r_[target.labels, pasted.labels], masks, target.size)
     image = torch.where(covered, F.crop_image(donor.image, 0, 0, *target.size), sample.image)
     return replace(sample, image=image, target=fit_boxes_to_masks(joined, np.r_[hidden, np.ones(len(added), bool)]))
+
+
+def _covered_by(truth: ImageTruth, chosen: np.ndarray) -> np.ndarray:
+    """Which objects lie mostly on the `chosen` ones. A car's wheel is pasted with it, and so needs its label."""
+    masks = truth.instances().masks
+    assert masks is not None
+    pixels = masks.flatten(1).numpy().astype(bool)
+    shared = pixels[:, pixels[chosen].any(axis=0)]
+    return 2 * shared.sum(axis=1) > pixels.sum(axis=1)
