@@ -42,6 +42,7 @@ other_optimiser:   # SGD where the publisher has Adam, or the reverse
   settings: {optim.name: adamw, optim.backbone_lr_scale: 0.1, optim.weight_decay: 1.0e-4}
 
 defaults:   # also for a network with new heads
+  augment.copy_paste: 0.0
   optim.layer_decay: 1.0
   optim.weight_decay: 0.05
   optim.clip_norm: 5.0

@@ -4,6 +4,7 @@
 small:
   network:
     backbone.name: resnet18.a1_in1k
+    model.norm: layer   # it trains on small windows, whose group statistics are not a whole image's
     model.fpn_channels: 64
     model.box_layers: [128, 128]
     model.mask_channels: 64
@@ -18,6 +19,7 @@ small:
   windows: [256, 320]       # likewise, for the side of a training window
   small_object: 36          # the side in pixels that the small objects should have
   regions: 96               # that an image trains the box head on, unless it is crowded
+  copy_paste: 0.5           # the share of the windows that get objects from another image
   samples: 3200             # training windows of the least side, in the whole run
   epochs: [1, 200]
   validations: 3            # the most
@@ -28,6 +30,7 @@ medium:
     - &faster_rcnn {model: faster_rcnn_r50_coco, masks: false}
   network: &full_width
     backbone.name: convnext_tiny.fb_in22k_ft_in1k
+    model.norm: group
     model.fpn_channels: 256
     model.box_layers: [1024, 1024]
     model.mask_channels: 256

@@ -1,4 +1,4 @@
-# standard, with the flips, scales and windows left to the plan.
+# standard, with the flips, scales, windows and pasting left to the plan.
 defaults:
   - standard
   - _self_
@@ -7,3 +7,4 @@ flip: auto
 scale: auto
 crop: auto
 crop_at_object: auto
+copy_paste: auto

@@ -8,6 +8,7 @@ defaults:
 
 model:
   masks: auto
+  norm: auto
   fpn_channels: auto
   anchor_scale: auto
   anchor_ratios: auto
@@ -18,6 +19,7 @@ model:
   roi_samples: auto
   box_layers: auto
   refine_boxes: true
+  box_voting: true
   mask_channels: auto
   mask_convs: auto
   mask_rois_per_image: auto

@@ -113,7 +113,7 @@ class RcnnModel(ImageRule):
     kind: Literal["rcnn"]
     coco: bool
     weights: Operational[Location | None]
-    norm: Literal["group", "batch"]
+    norm: Literal["group", "layer", "batch"]
     aligned_rois: bool
     fpn_channels: Count
     anchor_scale: Positive
@@ -128,6 +128,7 @@ class RcnnModel(ImageRule):
     box_convs: Whole
     box_layers: Annotated[list[Count], Field(min_length=1)]
     refine_boxes: bool
+    box_voting: bool
     mask_channels: Count
     mask_convs: Count
     mask_rois_per_image: Count

@@ -133,6 +133,13 @@ def flips(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     return Choice(values, "a mirror turns these classes into each other" if pairs else "")
 
 
+def pasting(settings: Settings, data: Statistics, preset: Preset) -> Choice:
+    """Pasted objects cost no further pixels, and show new heads more edges and more occlusion."""
+    if preset.whole or not (preset.copy_paste and settings["model.masks"]):
+        return Choice({}, "")
+    return Choice({"augment.copy_paste": preset.copy_paste}, "pastes objects from other images")
+
+
 def anchors(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     """The finest level's anchors, at stride 4, have to reach the small objects in the most shrunken window."""
     small = _in_view(settings, data)[1] * settings["image_size"] * settings["augment.scale"][0]
@@ -245,8 +252,8 @@ def validation(settings: Settings, data: Statistics, preset: Preset) -> Choice:
 
 
 RULES = (
-    network, masks, tiles, image_size, windows, flips, anchors, regions, queries, fine_tuning, freezing, balance,
-    schedule, learning_rate, validation,
+    network, masks, tiles, image_size, windows, flips, pasting, anchors, regions, queries, fine_tuning, freezing,
+    balance, schedule, learning_rate, validation,
 )  # fmt: skip
 
 

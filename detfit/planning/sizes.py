@@ -38,6 +38,7 @@ class Preset(NamedTuple):
     epochs: tuple[int, int]
     validations: int
     regions: int = 0
+    copy_paste: float = 0.0
     detectors: Sequence[dict[str, Any]] = ()
     whole: WholeDetector | None = None  # of this run
 

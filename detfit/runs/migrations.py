@@ -61,6 +61,7 @@ ADDED_KEYS: dict[str, Any] = {
     "data.folds": None,
     "model.max_detections": None,
     "data.fold": None,
+    "model.box_voting": False,
 }
 """Each config key or section that is newer than format 1, with the value that keeps an older run's behaviour."""
 

@@ -144,7 +144,8 @@ def test_a_tiled_16_bit_box_model_gets_the_checkpoints_score(tiny, trained, shap
         path.unlink()
     for path in Path("deep/annotations").iterdir():
         path.write_text(path.read_text().replace(".png", ".tif"))
-    recipe = ("model.masks=false", "model.refine_boxes=true", "model.score_threshold=0.02", "tiles.size=128")
+    recipe = ("model.masks=false", "model.score_threshold=0.02", "tiles.size=128")
+    recipe += ("model.refine_boxes=true", "model.box_voting=true")
     data = ("data.root=deep", "data.pixel_range=[9000,10020]")
     run(*tiny, *recipe, *data, f"init_from={trained}", "stop_at_step=1", "run_dir=run")
     run("export", "checkpoint=run", "output=model.onnx")

@@ -11,6 +11,7 @@ from detfit.models.norms import group_norm
 from detfit.models.rcnn import geometry, heads, pooling, traced
 from detfit.models.rcnn.nms import survivors
 from detfit.models.rcnn.proposals import Proposals
+from detfit.models.rcnn.voting import voted
 from detfit.models.synthetic import synthetic_batch
 from detfit.structures.batches import Batch, BatchTruth, ImageTruth, Instances
 from detfit.structures.geometry import Resize
@@ -252,3 +253,40 @@ def test_refining_moves_a_box_twice(refine, left, monkeypatch):
     assert (found.labels.tolist(), found.boxes.tolist()) == ([1], [[left, 10, left + 20, 30]])
     predictor.bbox_pred.bias[:] = torch.nan
     assert not len(model.predict(synthetic_batch([0], SMALL, 3, masks=True))[0])
+
+
+def test_a_box_moves_to_the_mean_of_near_boxes_by_their_overlap_and_their_score_for_its_class():
+    boxes = torch.tensor([[1000.0, 0, 1100, 100], [0, 0, 10, 10], [0, 0, 0, 0]])
+    # The first box itself, then IoUs of 0.8, 0.8 and 0.6 with it, and padding.
+    voters = torch.tensor([[1000.0, 0, 1100, bottom] for bottom in (100, 80, 125, 60)] + [[0.0] * 4])
+    scores = torch.tensor([[0, 0.5], [0, 0.5], [1, 0], [0, 1], [torch.nan, torch.nan]])
+    with torch.autocast("cpu", torch.bfloat16):
+        (moved,) = voted(boxes[None], torch.tensor([[1, 1, 0]]), voters[None], scores[None])
+    expected = [[1000.0, 0, 1100, (0.3 * 100 + 0.1 * 80) / 0.4], [0, 0, 10, 10], [0, 0, 0, 0]]
+    torch.testing.assert_close(moved, torch.tensor(expected), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("least_score", [0.02, 1.0])
+def test_voting_moves_only_the_boxes_and_the_same_in_parts(least_score, monkeypatch):
+    proposals = random_boxes(300, 0)
+    logits = torch.randn(300, 4, generator=torch.Generator().manual_seed(0))
+    given = proposals, logits, torch.zeros(300, 4, 4), torch.tensor([200.0, 200]), least_score, 100
+    plain, voting = (tiny_model(f"model.box_voting={on}").roi_heads for on in (False, True))
+    before, after = plain.detections(*given), voting.detections(*given)
+    assert torch.equal(before.scores, after.scores) and torch.equal(before.labels, after.labels)
+    assert (box_iou(before.boxes, after.boxes).diagonal() > 0.7).all()
+    assert ((before.boxes - after.boxes).abs() > 1).any() == (least_score < 1)
+    monkeypatch.setattr(heads, "_VOTED_AT_ONCE", 7)
+    torch.testing.assert_close(voting.detections(*given).boxes, after.boxes)
+
+
+@pytest.mark.parametrize(("norm", "same"), [("layer", True), ("group", False)])
+def test_with_layer_norm_a_pyramid_gives_a_window_the_features_that_it_has_in_its_image(norm, same):
+    model = tiny_model(f"model.norm={norm}")
+    shapes = list(zip(model.backbone.channels, model.backbone.strides, strict=True))
+    maps = [
+        torch.randn(1, channels, 64 // stride, 256 // stride) + torch.arange(256 // stride)
+        for channels, stride in shapes
+    ]
+    whole, window = model.fpn(maps)[0], model.fpn([item[..., : item.shape[3] // 2] for item in maps])[0]
+    assert torch.allclose(whole[..., :8], window[..., :8], atol=1e-4) == same

@@ -26,11 +26,13 @@ from detfit.models.rcnn.geometry import (
 )
 from detfit.models.rcnn.pooling import FeatureMaps, mask_targets
 from detfit.models.rcnn.proposals import Proposals, box_loss
+from detfit.models.rcnn.voting import voted
 from detfit.structures.batches import BatchTruth, Instances
 
 BOX_CODER = BoxCoder(10.0, 5.0)
 _BOX_SIDE, _MASK_SIDE = 7, 14
 _FIRST_TRUTH_IDENTITY = 2**30  # above every anchor's
+_VOTED_AT_ONCE = 512  # detections, each of which meets every proposal
 _LEAST_MASK_ROWS = 2  # a compiled mask head serves any number from here on
 
 
@@ -122,9 +124,14 @@ class RegionHeads(nn.Module):
         scores = logits.softmax(dim=1)[:, 1:]
         boxes = clip(BOX_CODER.decode(deltas[:, 1:], proposals[:, None]), size)
         rows, labels = torch.nonzero((scores > least_score) & has_area(boxes, 1e-2)).unbind(dim=1)
-        boxes, scores = boxes[rows, labels], scores[rows, labels]
-        keep = batched_nms(boxes, scores, labels, self.config.nms_threshold)[:most]
-        return Instances(boxes[keep], labels[keep], scores=scores[keep])
+        keep = batched_nms(boxes[rows, labels], scores[rows, labels], labels, self.config.nms_threshold)[:most]
+        rows, labels = rows[keep], labels[keep]
+        found = boxes[rows, labels]
+        if self.config.box_voting:
+            voters = moved(proposals, logits, deltas, size)
+            parts = zip(found[None].split(_VOTED_AT_ONCE, 1), labels[None].split(_VOTED_AT_ONCE, 1), strict=True)
+            found = torch.cat([voted(*part, voters[None], scores[None])[0] for part in parts])
+        return Instances(found, labels, scores=scores[rows, labels])
 
     def _pool(self, features: FeatureMaps, images: Tensor, boxes: Tensor, side: int) -> Tensor:
         return features.pool(images, boxes, side, self.config.roi_samples, self.config.aligned_rois)

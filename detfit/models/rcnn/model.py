@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from timm.layers import LayerNorm2d
 from torch import Tensor, nn
 
 from detfit.config.schema import RcnnModel
@@ -26,8 +27,10 @@ class Rcnn(Detector):
 
     def __init__(self, backbone: Backbone, class_count: int, max_detections: int, config: RcnnModel) -> None:
         super().__init__()
-        norm = group_norm if config.norm == "group" else nn.BatchNorm2d
-        pyramid = pyramid_for(backbone.channels, backbone.strides, config.fpn_channels, norm)
+        norm = nn.BatchNorm2d if config.norm == "batch" else group_norm
+        # A head sees one region at a time. A pyramid sees windows in training, and whole images afterwards.
+        pyramid_norm = LayerNorm2d if config.norm == "layer" else norm
+        pyramid = pyramid_for(backbone.channels, backbone.strides, config.fpn_channels, pyramid_norm)
         strides = pyramid.strides
         self.pixel_norm = PixelNorm(backbone.mean, backbone.std)
         self.backbone = backbone

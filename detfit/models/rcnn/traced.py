@@ -17,6 +17,7 @@ from detfit.models.rcnn.geometry import clip, has_area, image_numbers, take
 from detfit.models.rcnn.heads import BOX_CODER, RegionHeads, moved
 from detfit.models.rcnn.pooling import FeatureMaps
 from detfit.models.rcnn.proposals import NMS_THRESHOLD, PROPOSAL_CODER, AnchorScores
+from detfit.models.rcnn.voting import voted
 from detfit.structures.batches import Instances
 
 _LOWEST_LOGIT = -1e30
@@ -69,18 +70,18 @@ def propose(scores: AnchorScores, sizes: Tensor, count: int | torch.SymInt) -> t
 def detect(
     heads: RegionHeads, features: FeatureMaps, proposals: Tensor, real: Tensor, sizes: Tensor, limits: Limits
 ) -> Instances:
-    images, boxes = image_numbers(real), proposals.flatten(0, 1)
-    logits, deltas = heads.score_boxes(features, images, boxes)
+    images, regions = image_numbers(real), proposals.flatten(0, 1)
+    logits, deltas = heads.score_boxes(features, images, regions)
     if heads.config.refine_boxes:
-        boxes = moved(boxes, logits, deltas, sizes[images])
-        later_logits, deltas = heads.score_boxes(features, images, boxes)
+        regions = moved(regions, logits, deltas, sizes[images])
+        later_logits, deltas = heads.score_boxes(features, images, regions)
         logits = (logits + later_logits) / 2
-    boxes = clip(BOX_CODER.decode(deltas[:, 1:], boxes[:, None]), sizes[images, None])
-    scores = torch.where(has_area(boxes, 1e-2) & real.reshape(-1, 1), logits.softmax(dim=1)[:, 1:], 0)
+    boxes = clip(BOX_CODER.decode(deltas[:, 1:], regions[:, None]), sizes[images, None])
+    all_scores = torch.where(has_area(boxes, 1e-2) & real.reshape(-1, 1), logits.softmax(dim=1)[:, 1:], 0)
 
     # Each class of each image is a group for NMS.
-    (batch, count), classes = real.shape, scores.shape[1]
-    boxes, scores = (own.unflatten(0, (batch, count)).transpose(1, 2) for own in (boxes, scores))
+    (batch, count), classes = real.shape, all_scores.shape[1]
+    boxes, scores = (own.unflatten(0, (batch, count)).transpose(1, 2) for own in (boxes, all_scores))
     kept = survivors(boxes.flatten(0, 1), scores.flatten(0, 1), limits.least_score, heads.config.nms_threshold)
     scores, rows = _highest(torch.where(kept.reshape(batch, classes, count), scores, 0).flatten(1), limits.most)
     if not limits.fixed_shapes:  # the mask head is too costly to run on padding
@@ -88,6 +89,9 @@ def detect(
         torch._check(found >= 1)
         scores, rows = (own.index_select(1, torch.arange(found)) for own in (scores, rows))
     boxes, labels = take(boxes.flatten(1, 2), rows), rows // count
+    if heads.config.box_voting:
+        voters = moved(regions, logits, deltas, sizes[images]).unflatten(0, (batch, count))
+        boxes = voted(boxes, labels, voters, all_scores.unflatten(0, (batch, count)))
     if not heads.config.masks:
         return Instances(boxes, labels, scores=scores)
     masks = heads.mask_logits(features, image_numbers(labels), boxes.flatten(0, 1), labels.flatten() + 1).sigmoid()
