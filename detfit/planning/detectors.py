@@ -26,6 +26,9 @@ _SHAPING_KEYS = {
         "mask_channels", "mask_convs",
     )
 }  # fmt: skip
+_KNOWN_SCORE = 0.5
+_STEPS_FOR_THE_FULL_RATE = 1000
+_LEAST_SHARE_OF_THE_RATE = 0.1  # where DETR's own training ended
 
 
 def with_detector_of_size(request: Request, size: str, data: Statistics) -> tuple[Request, list[Choice]]:
@@ -79,6 +82,15 @@ def whole_detector(
     if is_trained or (isinstance(model, RcnnModel) and model.coco):
         return WholeDetector(_recipe("torchvision", config, auto_keys), resize)
     return None
+
+
+def rate_for_known_classes(lr: float, steps: int, mean_score: float) -> Choice:
+    """A publisher's rate shakes a detector that already finds the classes, and a short run cannot settle it again."""
+    if mean_score < _KNOWN_SCORE or steps >= _STEPS_FOR_THE_FULL_RATE:
+        return Choice({}, "")
+    share = max(_LEAST_SHARE_OF_THE_RATE, steps / _STEPS_FOR_THE_FULL_RATE)
+    reason = f"lower, as the model already finds these classes (mean score {mean_score:.2f}) and has {steps} steps"
+    return Choice({"optim.lr": float(f"{share * lr:.2g}")}, reason)
 
 
 def _query_stride(settings: dict[str, Any]) -> int | None:

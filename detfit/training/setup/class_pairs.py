@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,10 +37,15 @@ _LEAST_MEAN_SCORE = 0.1
 _SAME_NAME, _SYNONYM = 3.0, 2.0
 
 
+class Pairing(NamedTuple):
+    choice: Choice  # `init_classes`, with the pairs that equal names would not give
+    mean_score: float  # of the model on the objects, by class; 0 unless each class has one of the model's to itself
+
+
 def pair_classes(
     dataset: Dataset, known: Sequence[str], model: Detector | None, resize: Resize, trust_names: bool
-) -> Choice:
-    """`init_classes`, with the pairs that equal names would not give. `model` detects the `known` classes.
+) -> Pairing:
+    """`model` detects the `known` classes.
 
     Without a model, names alone decide. With `trust_names`, a class that the model knows by name keeps its rows.
     """
@@ -52,17 +58,22 @@ def pair_classes(
         rows = _examples(dataset.splits["train"], open_labels, by_name)
         scores, counts = _overlaps(model, _windows(dataset, rows, resize), resize, names.shape)
 
-    pairs, reasons = [], []
+    pairs, reasons, starts = [], [], dict(by_name)
     means = scores / counts.clip(min=1)[:, None]
     votes = np.where((means >= _LEAST_MEAN_SCORE) | (names > 0), scores + names, 0)
     for label in open_labels:
         best = int(votes[label].argmax())
         if votes[label, best] and best != by_name.get(label):
+            starts[label] = best
             pairs.append([classes[label], known[best]])
             seen = means[label, best] >= _LEAST_MEAN_SCORE
             how = f"mean score {means[label, best]:.2f} on {counts[label]:.0f} objects" if seen else "by name"
             reasons.append(f"{classes[label]} starts as the model's {known[best]} ({how})")
-    return Choice({"init_classes": pairs}, "; ".join(reasons))
+    choice = Choice({"init_classes": pairs}, "; ".join(reasons))
+    present = np.unique(dataset.splits["train"].objects.labels).tolist()
+    if not counts.any() or len({starts[label] for label in present if label in starts}) < len(present):
+        return Pairing(choice, 0.0)
+    return Pairing(choice, float(np.mean([means[label, starts[label]] for label in present if counts[label]])))
 
 
 def _are_synonyms(classes: Sequence[str], known: Sequence[str]) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from detfit.config.auto import with_values
+from detfit.config.checking import check
 from detfit.config.compose import Request
 from detfit.config.schema import Config, CustomModel, TransformersModel
 from detfit.datasets.dataset import Dataset
@@ -9,17 +11,18 @@ from detfit.datasets.intake import announce
 from detfit.datasets.numbering import is_background, kept_ids, matching_classes
 from detfit.datasets.scaling_choice import settle_scaling
 from detfit.errors import UserError
+from detfit.loading.step_plan import repeats_for, steps_per_epoch
 from detfit.messages import listing, logger
 from detfit.models import build
 from detfit.models.build import InitialWeights, ModelSpec
-from detfit.planning.detectors import with_detector_of_size
+from detfit.planning.detectors import rate_for_known_classes, with_detector_of_size
 from detfit.planning.plan import Plan, default_size, follows_size, make_plan
 from detfit.planning.rules import Choice
 from detfit.planning.statistics import Statistics
 from detfit.runs.checkpoints import Checkpoint
 from detfit.tasks.task import task_of
 from detfit.training.setup.checks import check_dataset, check_settings, refuse_frozen_noise
-from detfit.training.setup.class_pairs import pair_classes
+from detfit.training.setup.class_pairs import Pairing, pair_classes
 from detfit.training.setup.limits import as_dev_run
 from detfit.training.setup.origin import Origin, going_on_from
 
@@ -53,7 +56,12 @@ def new_run(request: Request, on_gpu: bool) -> NewRun:
     else:
         weights = build.pretrained_weights(config, network)
     if weights and weights.classes and "init_classes" in request.auto_keys:
-        config = _with_paired_classes(config, dataset, network, weights, trust_names=earlier is not None)
+        pairing = _pairing(config, dataset, network, weights, trust_names=earlier is not None)
+        config = _with_choice(config, pairing.choice)
+        if "optim.lr" in request.auto_keys and not config.init_from:
+            train = dataset.splits["train"]
+            steps = config.epochs * steps_per_epoch(train, config.batch_size, repeats_for(train, config))
+            config = _with_choice(config, rate_for_known_classes(config.optim.lr, steps, pairing.mean_score))
     return NewRun(config, dataset, network, weights, origin.training_images() if origin else [])
 
 
@@ -103,18 +111,21 @@ def _describe(config: Config, earlier: Checkpoint | None) -> dict[str, Any] | No
     return build.describe_network(config)
 
 
-def _with_paired_classes(
+def _pairing(
     config: Config, dataset: Dataset, network: dict[str, Any] | None, weights: InitialWeights, trust_names: bool
-) -> Config:
+) -> Pairing:
     known = weights.classes or []
     if trust_names and len(matching_classes(dataset.classes, known)) == len(dataset.classes):
-        return config
+        return Pairing(Choice({}, ""), 0.0)
     spec, model = ModelSpec(known, [], dataset.max_detections_in(config.tiles.size), network=network), None
     # Only boxes can be compared, and a user's own model may not run on a CPU.
     if task_of(config).finds_objects and not isinstance(config.model, CustomModel):
         model = build.untouched_detector(config, spec, weights)
     resize = build.resize_for(config, spec, model.pad_multiple if model else 1)
-    choice = pair_classes(dataset, known, model, resize, trust_names)
+    return pair_classes(dataset, known, model, resize, trust_names)
+
+
+def _with_choice(config: Config, choice: Choice) -> Config:
     if choice.reason:
         logger.info(Plan(config, [choice]).table())
-    return config.model_copy(update={"init_classes": [tuple(pair) for pair in choice.values["init_classes"]]})
+    return check(with_values(config.model_dump(mode="json"), choice.values)).storing(config.interpolations)
