@@ -27,6 +27,7 @@ _LEAST_TILE = 640
 _WINDOW_MARGIN = 1.1
 _UNIFORM_SPREAD = 2.5
 _ROOMY_SHARE = 0.6
+_MOST_OBJECTS_TO_PASTE_ON = 16
 _BALANCE = 0.5
 _VALIDATION_SHARE = 0.1
 _TRAINING_COST = 2.5  # of a pixel, in forward passes
@@ -134,8 +135,9 @@ def flips(settings: Settings, data: Statistics, preset: Preset) -> Choice:
 
 
 def pasting(settings: Settings, data: Statistics, preset: Preset) -> Choice:
-    """Pasted objects cost no further pixels, and show new heads more edges and more occlusion."""
-    if preset.whole or not (preset.copy_paste and settings["model.masks"]):
+    """Pasted objects cost no further pixels, and show new heads more edges. A crowded window has enough of its own."""
+    is_crowded = _crowd_in_window(settings, data) > _MOST_OBJECTS_TO_PASTE_ON
+    if preset.whole or is_crowded or not (preset.copy_paste and settings["model.masks"]):
         return Choice({}, "")
     return Choice({"augment.copy_paste": preset.copy_paste}, "pastes objects from other images")
 
@@ -153,8 +155,7 @@ def anchors(settings: Settings, data: Statistics, preset: Preset) -> Choice:
 
 def regions(settings: Settings, data: Statistics, preset: Preset) -> Choice:
     """A quarter of the regions are positives, and a crowded window should have one for most of its objects."""
-    in_view = data.crowd * min(1, _in_view(settings, data)[0] / data.image_side) ** 2
-    in_window = in_view * (settings["augment.crop"] or 1) ** 2
+    in_window = _crowd_in_window(settings, data)
     rois = int(np.clip(32 * math.ceil(in_window / 8), preset.regions, 2 * preset.regions))
     proposals = min(3 * preset.regions, 1000)
     values = {
@@ -265,6 +266,12 @@ def _in_view(settings: Settings, data: Statistics) -> tuple[int, float, float]:
     """The side of what is scaled to `image_size`, a tile or the image, and the objects' small and large share of it."""
     side = settings["tiles.size"] or data.image_side
     return side, data.small_side * data.image_side / side, data.large_side * data.image_side / side
+
+
+def _crowd_in_window(settings: Settings, data: Statistics) -> float:
+    """The objects in a training window of a crowded image."""
+    in_view = data.crowd * min(1, _in_view(settings, data)[0] / data.image_side) ** 2
+    return in_view * (settings["augment.crop"] or 1) ** 2
 
 
 def padded_side(side: float) -> int:

@@ -188,10 +188,10 @@ def test_the_gpu_sizes_take_steps_with_new_heads(shapes, tmp_path, size):
     assert checkpoint(tmp_path / "run")["global_step"] == 2
 
 
-def test_objects_are_pasted_only_for_smalls_new_mask_heads():
-    def pasted(*overrides, masks=True, **named):
-        return planned(made_up(masks=masks), *overrides, **named).config.augment.copy_paste
+def test_objects_are_pasted_only_for_smalls_new_mask_heads_and_not_into_a_crowd():
+    def pasted(*overrides, masks=True, each=4, **named):
+        return planned(made_up(masks=masks, each=each), *overrides, **named).config.augment.copy_paste
 
     assert pasted() == 0.5 and pasted("augment.copy_paste=0.1") == 0.1
-    assert pasted(masks=False) == pasted("model.masks=false") == pasted(experiment="coco_det") == 0
+    assert pasted(each=200) == pasted(masks=False) == pasted("model.masks=false") == pasted(experiment="coco_det") == 0
     assert pasted("model=mask_rcnn_r50_coco") == pasted("size=medium") == pasted("augment=standard") == 0
