@@ -8,10 +8,10 @@ from torch import Tensor
 from detfit.config.auto import with_values
 from detfit.config.compose import Request, compose
 from detfit.config.environment import resolve_again, stored_interpolations
+from detfit.config.inherit import require_trusted_code
 from detfit.config.targets import add_to_import_path, targets_in
 from detfit.errors import UserError
 from detfit.inference.stored import checkpoint_path
-from detfit.messages import command_line, listing
 from detfit.models.build import InitialWeights
 from detfit.models.pretrained import read_tensor_file, state_dict_in
 from detfit.planning import networks
@@ -116,12 +116,7 @@ def _stored_network(stored: dict[str, Any]) -> dict[str, Any]:
 def _with_its_code(earlier: Checkpoint, request: Request, source: dict[str, Any], kept: set[str]) -> Request:
     config = request.config
     if foreign := targets_in(source, given=False) - targets_in(config.plain()):
-        if not config.trust_code:
-            folder = ["--config-dir", config.config_dir] if config.config_dir else []
-            raise UserError(
-                f"The network of init_from asks to import and run {listing(sorted(foreign))}. If you trust whoever "
-                f"made it, run:\n  {command_line('train', *folder, *request.overrides, 'trust_code=true')}"
-            )
+        require_trusted_code(foreign, request, "train")
         config = config.model_copy(update={"config_dir": config.config_dir or earlier.config["config_dir"]})
         add_to_import_path(config.config_dir)
     unresolved = {key: text for key, text in stored_interpolations(source).items() if key not in kept}
