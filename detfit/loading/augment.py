@@ -149,9 +149,10 @@ def copy_paste(sample: Sample, donor: Sample, random: np.random.Generator) -> Sa
     chosen = random.random(len(offered.labels)) < 0.5
     if not chosen.any():
         return sample
-    pasted = offered[chosen | _covered_by(offered, chosen)]
-    own, added = target.instances().masks, F.crop_image(pasted.instances().masks, 0, 0, *target.size)
-    assert own is not None
+    own, drawn = target.instances().masks, offered.instances().masks
+    assert own is not None and drawn is not None
+    chosen |= _covered_by(drawn, chosen)
+    pasted, added = offered[chosen], F.crop_image(drawn[torch.from_numpy(chosen)], 0, 0, *target.size)
     covered = added.any(dim=0).bool()
     hidden = (own & covered).flatten(1).any(dim=1).bool().numpy()
     masks = [edges_of(mask.numpy()) for mask in (*(own & ~covered), *added)]
@@ -160,10 +161,8 @@ def copy_paste(sample: Sample, donor: Sample, random: np.random.Generator) -> Sa
     return replace(sample, image=image, target=fit_boxes_to_masks(joined, np.r_[hidden, np.ones(len(added), bool)]))
 
 
-def _covered_by(truth: ImageTruth, chosen: np.ndarray) -> np.ndarray:
+def _covered_by(masks: Tensor, chosen: np.ndarray) -> np.ndarray:
     """Which objects lie mostly on the `chosen` ones. A car's wheel is pasted with it, and so needs its label."""
-    masks = truth.instances().masks
-    assert masks is not None
     pixels = masks.flatten(1).numpy().astype(bool)
     shared = pixels[:, pixels[chosen].any(axis=0)]
     return 2 * shared.sum(axis=1) > pixels.sum(axis=1)
